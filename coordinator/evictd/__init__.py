@@ -1,0 +1,1 @@
+"""The coordinator: holds a training job to one memory budget."""

@@ -1,0 +1,1 @@
+"""The `evictd` command."""

@@ -1,0 +1,1 @@
+"""The arithmetic that the coordinator and the workers both need."""

@@ -1,0 +1,1 @@
+"""The wire protocol between workers, operators and the coordinator."""

@@ -1,0 +1,22 @@
+"""The trainer's side of evictd: the agent, and embedding tables that really shrink."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from evictd_core.tables import Placement, TableSpec, TableStats
+
+if TYPE_CHECKING:
+    from evictd_worker.agent import Agent
+    from evictd_worker.tables import DynamicTBE, Table
+    from evictd_worker.topology import Topology
+
+__all__ = ["Agent", "DynamicTBE", "Placement", "Table", "TableSpec", "TableStats", "Topology"]
+
+# Loaded on first use, so that an agent over a user's own store needs neither torch nor numba.
+_MODULES = {"Agent": "agent", "DynamicTBE": "tables", "Table": "tables", "Topology": "topology"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

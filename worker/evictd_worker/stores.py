@@ -1,0 +1,59 @@
+"""What the agent needs from whatever holds a TBE's rows.
+
+`Store` is all that is required. Each further protocol is optional and buys one thing. The agent calls a
+store only from its constructor, `step()` and `close()`, on the caller's thread, so a store needs no locks.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+from evictd_core.tables import TableSpec, TableStats
+
+
+@runtime_checkable
+class Store(Protocol):
+    """One TBE. With no more than this, its tables are reported and count as not evictable."""
+
+    @property
+    def name(self) -> str:
+        """The name of the TBE, the same on every rank."""
+
+    def table_specs(self) -> Sequence[TableSpec]:
+        """The tables that this rank holds. Asked once."""
+
+    def counts(self) -> Mapping[str, int]:
+        """The IDs that each table holds now. Asked at every step, so keep it cheap."""
+
+
+@runtime_checkable
+class EvictingStore(Protocol):
+    """A store that can carry out commands."""
+
+    def evict(self, keep: Mapping[str, int]) -> object:
+        """Trim each named table to that many rows. A table that has no more is left alone."""
+
+
+class Gate(Protocol):
+    """The door to a worker's allowance."""
+
+    def admit(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
+        """Given the distinct new IDs of each table, say how many may have a row. Never blocks.
+
+        The answer is spent at once: ask exactly once for a batch, and only for rows that will be made.
+        """
+
+
+@runtime_checkable
+class GatedStore(Protocol):
+    """A store that asks before it grows. The ceiling is promised for these alone."""
+
+    def set_gate(self, gate: Gate | None) -> None:
+        """Ask `gate` before adding rows from now on. None lifts the limit."""
+
+
+@runtime_checkable
+class MeasuredStore(Protocol):
+    """A store that can say what eviction costs it."""
+
+    def stats(self) -> Mapping[str, TableStats]:
+        """Running totals for each table. Asked about once a second."""
