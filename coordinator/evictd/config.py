@@ -1,0 +1,230 @@
+"""The settings. Flags override the environment, which overrides the file."""
+
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from evictd.config_file import Parser, Section, one_of, parse_fraction, parse_switch, parse_text, read_toml
+from evictd_core.errors import InputError
+from evictd_core.footprint import DEFAULT_RESERVED
+from evictd_core.rule import TableRule, Victims, check_trigger_counts
+from evictd_core.tables import check_name
+from evictd_core.units import format_size, parse_count, parse_duration, parse_size
+from evictd_proto.channel import DEFAULT_ADDRESS
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableConfig:
+    """What the file says of one table. The counts override the workers'; the rest serves offline commands."""
+
+    trigger_count: int | None = None
+    keep_count: int | None = None
+    counts_per_rank: bool = False
+    tbe: str | None = None
+    row_bytes: int = 0
+    fixed_bytes: int = 0
+    shards: int = 1
+    evictable: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    memory_target: int | Literal["auto"]
+    ceiling: int | None = None
+    scope: Literal["job", "rank"] = "job"
+    victims: Victims = "over_trigger"
+    split: Literal["thresholds", "adaptive"] = "thresholds"
+    every_steps: int = 0
+    cooldown: float = 0.0
+    reserved: float = DEFAULT_RESERVED
+    min_free: float = 0.05
+    observe: bool = False
+    job: str | None = None
+    tables: Mapping[str, TableConfig] = field(default_factory=dict)
+
+    listen: str = DEFAULT_ADDRESS
+    metrics_listen: str = "127.0.0.1:9451"
+    insecure: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_client_ca: str | None = None
+    token_file: str | None = None
+    operator_token_file: str | None = None
+    state_file: str | None = None
+    log_format: Literal["auto", "json", "text"] = "auto"
+
+    def table(self, name: str) -> TableConfig | None:
+        return self.tables.get(unicodedata.normalize("NFC", name))
+
+    def ceiling_for(self, target: int) -> int:
+        """The hard line for a target. An overridden target keeps the configured ratio."""
+        if self.ceiling is None or self.memory_target == "auto":
+            return target * 11 // 10
+        return target * self.ceiling // self.memory_target
+
+
+def _parse_target(value: object) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
+
+
+RESTART_KEYS: dict[str, Parser[Any]] = {
+    "listen": parse_text,
+    "metrics_listen": parse_text,
+    "insecure": parse_switch,
+    "tls_cert": parse_text,
+    "tls_key": parse_text,
+    "tls_client_ca": parse_text,
+    "token_file": parse_text,
+    "operator_token_file": parse_text,
+    "state_file": parse_text,
+    "log_format": one_of("auto", "json", "text"),
+    "observe": parse_switch,
+    "job": parse_text,
+}
+"""Settings that a running daemon cannot change."""
+KEYS: dict[str, Parser[Any]] = {
+    "memory_target": _parse_target,
+    "ceiling": parse_size,
+    "scope": one_of("job", "rank"),
+    "victims": one_of("over_trigger", "over_keep"),
+    "split": one_of("thresholds", "adaptive"),
+    "every_steps": partial(parse_count, minimum=0),
+    "cooldown": parse_duration,
+    "reserved": parse_fraction,
+    "min_free": parse_fraction,
+    **RESTART_KEYS,
+}
+_PATH_KEYS = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "operator_token_file", "state_file")
+
+_TABLE_KEYS: dict[str, Parser[Any]] = {
+    "tbe": parse_text,
+    "row_bytes": parse_size,
+    "fixed_bytes": partial(parse_size, minimum=0),
+    "shards": parse_count,
+    "evictable": parse_switch,
+}
+_COUNT_KEYS = ("trigger_count", "keep_count")
+_PER_RANK_COUNT_KEYS = ("training_id_eviction_trigger_count", "training_id_keep_count")
+_PLAN_TABLE_KEYS = (
+    *("sharding", "ranks", "dim", "rows", "kernel"),
+    *("optimizer", "dtype", "pooling_factor", "cache_load_factor"),
+)
+
+
+def load_config(
+    path: str | Path | None,
+    flags: Mapping[str, object] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Config:
+    """Settings from all three sources. `flags` is keyed like the file, and None means not given."""
+    settings = _read_file(read_toml(path)) if path is not None else {}
+    sources = dict.fromkeys(settings, f"{path}: ")
+    for key, parse in KEYS.items():
+        variable = f"EVICTD_{key.upper()}"
+        given = (
+            (variable, (environment or {}).get(variable) or None),
+            (f"--{key.replace('_', '-')}", (flags or {}).get(key)),
+        )
+        for source, value in given:
+            if value is not None:
+                try:
+                    settings[key], sources[key] = parse(value), ""
+                except InputError as error:
+                    raise InputError(f"{source}: {error}") from None
+    if "memory_target" not in settings:
+        if path is None:
+            raise InputError("no memory target; give --memory-target, such as 10GiB, or a --config file")
+        raise InputError(f'{path}: memory_target: is missing; add a line such as memory_target = "10GiB"')
+    config = Config(**settings)
+    if problem := _ceiling_problem(config):
+        raise InputError(f"{sources['ceiling']}ceiling: {problem}")
+    return config
+
+
+def _ceiling_problem(config: Config) -> str | None:
+    if config.ceiling is None:
+        return None
+    if config.memory_target == "auto":
+        return 'cannot be set with memory_target = "auto", where it is what the hosts have left'
+    if config.ceiling <= config.memory_target:
+        return (
+            f"{format_size(config.ceiling)} must be more than memory_target, {format_size(config.memory_target)}; "
+            "leave it out for 1.1 times the target"
+        )
+    return None
+
+
+def _read_file(root: Section) -> dict[str, Any]:
+    if (version := root.get("version", parse_count)) not in (None, FORMAT_VERSION):
+        raise root.error("version", f"{version} needs a newer evictd; this one reads {FORMAT_VERSION}")
+    root.allow_only([*KEYS, "version", "tables", "hosts", "model"])
+    settings = {key: root.get(key, parse) for key, parse in KEYS.items() if key in root.values}
+    for key in settings.keys() & _PATH_KEYS:
+        settings[key] = str(Path(root.file).parent / settings[key])
+    # A table of a fixed number of rows is static: only `plan` has a use for it.
+    dynamic = {
+        name: section for name, section in table_sections(root).items() if "rows" not in section.values
+    }
+    return settings | {"tables": {name: _read_table(section) for name, section in dynamic.items()}}
+
+
+def table_sections(root: Section) -> dict[str, Section]:
+    """The [tables.NAME] sections. Editors differ in how they store accents, so names are normalised."""
+    tables = root.section("tables")
+    sections = {}
+    for name, section in tables.named_sections().items():
+        try:
+            check_name("table", name)
+        except InputError as error:
+            raise tables.error(name[:40], str(error)) from None
+        section.allow_only([*_COUNT_KEYS, *_TABLE_KEYS, *_PER_RANK_COUNT_KEYS, *_PLAN_TABLE_KEYS])
+        if (normal := unicodedata.normalize("NFC", name)) in sections:
+            raise tables.error(name, "is given twice")
+        sections[normal] = section
+    return sections
+
+
+def _read_table(section: Section) -> TableConfig:
+    per_rank = [key for key in _PER_RANK_COUNT_KEYS if key in section.values]
+    if per_rank and section.values.keys() & _COUNT_KEYS:
+        raise section.error(
+            per_rank[0], "is for each rank and cannot be mixed with trigger_count or keep_count"
+        )
+    trigger_key, keep_key = _PER_RANK_COUNT_KEYS if per_rank else _COUNT_KEYS
+    trigger, keep = section.get(trigger_key, parse_count), section.get(keep_key, parse_count)
+    if trigger and keep and keep > trigger:
+        raise section.error(keep_key, f"{keep:,} is above {trigger_key}; allowed: 1 to {trigger:,}")
+    others: dict[str, Any] = {
+        key: section.get(key, parse) for key, parse in _TABLE_KEYS.items() if key in section.values
+    }
+    return TableConfig(trigger_count=trigger, keep_count=keep, counts_per_rank=bool(per_rank), **others)
+
+
+def offline_tables(config: Config, path: str | Path) -> list[TableRule]:
+    """The tables as the file alone describes them. One without a `tbe` is a TBE by itself."""
+    rules = []
+    for name, table in config.tables.items():
+        if table.keep_count and not table.trigger_count:
+            raise InputError(f"{path}: tables.{name}: has a keep count but no trigger count")
+        factor = table.shards if table.counts_per_rank and config.scope == "job" else 1
+        rules.append(
+            TableRule(
+                name=name,
+                tbe=table.tbe or name,
+                trigger_count=table.trigger_count and table.trigger_count * factor,
+                keep_count=table.keep_count and table.keep_count * factor,
+                row_bytes=table.row_bytes,
+                fixed_bytes=table.fixed_bytes,
+                evictable=table.evictable,
+            )
+        )
+    try:
+        check_trigger_counts(rules)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return rules

@@ -1,0 +1,47 @@
+"""Dividing whole bytes and rows so that none is lost or made up."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.int64]
+Key = TypeVar("Key")
+
+CUT_MARGIN = 0.1
+"""A cut frees this fraction of the rows beyond its shortfall, so that the next one is not due at once."""
+DEEPEST_CUT = 0.5
+"""One cut takes no more than this fraction, so that a bad reading cannot empty the tables."""
+
+
+def apportion(total: int, weights: Mapping[str, int]) -> dict[str, int]:
+    """Split `total` by weight. Leftovers go to the largest remainders, ties by name, so order is no matter."""
+    weight_sum = sum(weights.values())
+    if weight_sum == 0:
+        return dict.fromkeys(weights, 0)
+    parts = {name: total * weight // weight_sum for name, weight in weights.items()}
+    if leftover := total - sum(parts.values()):
+        by_remainder = sorted(weights, key=lambda name: (-(total * weights[name] % weight_sum), name))
+        for name in by_remainder[:leftover]:
+            parts[name] += 1
+    return parts
+
+
+def divide_keep(keep: int, held: Counts) -> Counts:
+    """Split a keep limit among shards in proportion to what they hold, each within a row of its exact part."""
+    running = held.cumsum()
+    if len(held) == 0 or running[-1] <= keep:
+        return held.copy()
+    # Rounding the running sum, not the parts, makes the total exact without a sort.
+    limits: Counts = (running / running[-1] * keep).astype(np.int64)
+    limits[1:] -= limits[:-1].copy()
+    return limits
+
+
+def cut(ids: Mapping[Key, int], held_bytes: int, shortfall: int) -> dict[Key, int]:
+    """The rows to keep when tables that hold `held_bytes` give up `shortfall` in proportion to their bytes."""
+    if held_bytes <= 0:
+        return {}
+    kept = 1 - min(shortfall / held_bytes + CUT_MARGIN, DEEPEST_CUT)
+    return {key: int(count * kept) for key, count in ids.items() if count > 0}

@@ -1,0 +1,75 @@
+"""How a client, worker or operator, reaches a coordinator."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from evictd_core.errors import InputError
+
+PROTOCOL = 1
+DEFAULT_ADDRESS = "127.0.0.1:7451"
+
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),  # http_proxy would capture even localhost
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's backoff
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
+    ("grpc.keepalive_time_ms", 2000),  # with the timeout, notices a dead connection within 4 s
+    ("grpc.keepalive_timeout_ms", 2000),
+    ("grpc.http2.ping_timeout_ms", 2000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 256 * 2**20),
+)
+
+
+def read_secret(path: str | Path, what: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
+
+
+def read_token(path: str | Path) -> str:
+    """The token in a file, less the newline or byte-order mark that an editor added."""
+    raw = read_secret(path, "token file")
+    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    token = raw.decode(encoding, errors="replace").strip()
+    if not (0 < len(token) <= 4096 and token.isascii() and token.isprintable()):
+        raise InputError(f"the token file {path} must hold one line of 1 to 4,096 printable ASCII characters")
+    return token
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credentials:
+    """Files that prove who is who. They are read at each connection, so they can be rotated."""
+
+    token_file: str | Path | None = None
+    tls_ca: str | Path | None = None
+    """The authority that signed the daemon's certificate. Giving it turns TLS on."""
+    client_cert: str | Path | None = None
+    client_key: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.client_cert) != bool(self.client_key) or (self.client_cert and not self.tls_ca):
+            raise InputError("mutual TLS needs all three of tls_ca, client_cert and client_key")
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """From EVICTD_TOKEN_FILE, EVICTD_TLS_CA, EVICTD_CLIENT_CERT and EVICTD_CLIENT_KEY."""
+        return cls(**{f.name: os.environ.get(f"EVICTD_{f.name.upper()}") or None for f in fields(cls)})
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {read_token(self.token_file)}"),) if self.token_file else ()
+
+    def open_channel(self, address: str) -> grpc.Channel:
+        if not self.tls_ca:
+            return grpc.insecure_channel(address, _OPTIONS)
+        tls = grpc.ssl_channel_credentials(
+            read_secret(self.tls_ca, "certificate authority"),
+            read_secret(self.client_key, "client key") if self.client_key else None,
+            read_secret(self.client_cert, "client certificate") if self.client_cert else None,
+        )
+        return grpc.secure_channel(address, tls, _OPTIONS)

@@ -1,0 +1,212 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class AttachRequest(_message.Message):
+    __slots__ = ("hello", "report")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    report: Report
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class AttachResponse(_message.Message):
+    __slots__ = ("grant", "pace", "command")
+    GRANT_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    grant: Grant
+    pace: Pace
+    command: Command
+    def __init__(self, grant: _Optional[_Union[Grant, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "job", "rank", "world_size", "incarnation", "host", "tbes", "footprint", "last_command_id", "report")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    TBES_FIELD_NUMBER: _ClassVar[int]
+    FOOTPRINT_FIELD_NUMBER: _ClassVar[int]
+    LAST_COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    rank: int
+    world_size: int
+    incarnation: str
+    host: str
+    tbes: _containers.RepeatedCompositeFieldContainer[Tbe]
+    footprint: Footprint
+    last_command_id: int
+    report: Report
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., host: _Optional[str] = ..., tbes: _Optional[_Iterable[_Union[Tbe, _Mapping]]] = ..., footprint: _Optional[_Union[Footprint, _Mapping]] = ..., last_command_id: _Optional[int] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+
+class Tbe(_message.Message):
+    __slots__ = ("name", "tables", "partial")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    tables: _containers.RepeatedCompositeFieldContainer[Table]
+    partial: bool
+    def __init__(self, name: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., partial: bool = ...) -> None: ...
+
+class Table(_message.Message):
+    __slots__ = ("name", "row_bytes", "fixed_bytes", "trigger_count", "keep_count", "counts_per_rank", "not_evictable", "placement")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FIXED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_COUNT_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_PER_RANK_FIELD_NUMBER: _ClassVar[int]
+    NOT_EVICTABLE_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    row_bytes: int
+    fixed_bytes: int
+    trigger_count: int
+    keep_count: int
+    counts_per_rank: bool
+    not_evictable: bool
+    placement: Placement
+    def __init__(self, name: _Optional[str] = ..., row_bytes: _Optional[int] = ..., fixed_bytes: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_count: _Optional[int] = ..., counts_per_rank: bool = ..., not_evictable: bool = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("shard", "shards", "block", "blocks", "replica", "replicas")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    shards: int
+    block: int
+    blocks: int
+    replica: int
+    replicas: int
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., block: _Optional[int] = ..., blocks: _Optional[int] = ..., replica: _Optional[int] = ..., replicas: _Optional[int] = ...) -> None: ...
+
+class Footprint(_message.Message):
+    __slots__ = ("ddr", "hbm", "hbm_total_bytes")
+    DDR_FIELD_NUMBER: _ClassVar[int]
+    HBM_FIELD_NUMBER: _ClassVar[int]
+    HBM_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ddr: TierUse
+    hbm: TierUse
+    hbm_total_bytes: int
+    def __init__(self, ddr: _Optional[_Union[TierUse, _Mapping]] = ..., hbm: _Optional[_Union[TierUse, _Mapping]] = ..., hbm_total_bytes: _Optional[int] = ...) -> None: ...
+
+class TierUse(_message.Message):
+    __slots__ = ("static_bytes", "dense_bytes", "kjt_bytes")
+    STATIC_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DENSE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KJT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    static_bytes: int
+    dense_bytes: int
+    kjt_bytes: int
+    def __init__(self, static_bytes: _Optional[int] = ..., dense_bytes: _Optional[int] = ..., kjt_bytes: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("step", "ids", "evictions", "grant_serial", "allowance_bytes", "demand_bytes", "needs_bytes", "host_memory", "stats", "goodbye")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    GRANT_SERIAL_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEMAND_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    evictions: _containers.RepeatedCompositeFieldContainer[Eviction]
+    grant_serial: int
+    allowance_bytes: int
+    demand_bytes: int
+    needs_bytes: int
+    host_memory: HostMemory
+    stats: _containers.RepeatedCompositeFieldContainer[TableStats]
+    goodbye: bool
+    def __init__(self, step: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., evictions: _Optional[_Iterable[_Union[Eviction, _Mapping]]] = ..., grant_serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., demand_bytes: _Optional[int] = ..., needs_bytes: _Optional[int] = ..., host_memory: _Optional[_Union[HostMemory, _Mapping]] = ..., stats: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., goodbye: bool = ...) -> None: ...
+
+class Eviction(_message.Message):
+    __slots__ = ("command_id", "tables", "freed_ids", "error")
+    COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    FREED_IDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    command_id: int
+    tables: _containers.RepeatedScalarFieldContainer[int]
+    freed_ids: _containers.RepeatedScalarFieldContainer[int]
+    error: str
+    def __init__(self, command_id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., freed_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class HostMemory(_message.Message):
+    __slots__ = ("total_bytes", "free_bytes")
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    total_bytes: int
+    free_bytes: int
+    def __init__(self, total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ...) -> None: ...
+
+class TableStats(_message.Message):
+    __slots__ = ("table", "lookups", "misses", "turned_away", "returns", "age_buckets", "age_sum")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    TURNED_AWAY_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_FIELD_NUMBER: _ClassVar[int]
+    AGE_BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    AGE_SUM_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    lookups: int
+    misses: int
+    turned_away: int
+    returns: int
+    age_buckets: _containers.RepeatedScalarFieldContainer[int]
+    age_sum: int
+    def __init__(self, table: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., age_buckets: _Optional[_Iterable[int]] = ..., age_sum: _Optional[int] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("serial", "allowance_bytes", "refused", "unlimited")
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    UNLIMITED_FIELD_NUMBER: _ClassVar[int]
+    serial: int
+    allowance_bytes: int
+    refused: bool
+    unlimited: bool
+    def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps")
+    REPORT_AFTER_IDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
+    STATS_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
+    EVERY_STEPS_FIELD_NUMBER: _ClassVar[int]
+    report_after_ids: int
+    min_interval_ms: int
+    heartbeat_ms: int
+    stats_interval_ms: int
+    every_steps: int
+    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("id", "tables", "keep_ids")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_IDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    tables: _containers.RepeatedScalarFieldContainer[int]
+    keep_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., keep_ids: _Optional[_Iterable[int]] = ...) -> None: ...

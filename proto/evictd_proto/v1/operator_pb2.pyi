@@ -1,0 +1,327 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ("limit",)
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    limit: int
+    def __init__(self, limit: _Optional[int] = ...) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted")
+    class RanksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class TbesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TbeStatus
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TbeStatus, _Mapping]] = ...) -> None: ...
+    class TablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TableStatus
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TableStatus, _Mapping]] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
+    CEILING_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    OBSERVING_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    TBES_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    EXHAUSTED_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    job: str
+    memory_target: int
+    ceiling: int
+    bytes: int
+    peak_bytes: int
+    allowance_bytes: int
+    scope: str
+    split: str
+    observing: bool
+    overrides: Overrides
+    world_size: int
+    ranks: _containers.ScalarMap[str, int]
+    tbes: _containers.MessageMap[str, TbeStatus]
+    tables: _containers.MessageMap[str, TableStatus]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    hosts: _containers.RepeatedCompositeFieldContainer[HostStatus]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    exhausted: bool
+    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ...) -> None: ...
+
+class Overrides(_message.Message):
+    __slots__ = ("memory_target", "paused")
+    MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    memory_target: int
+    paused: bool
+    def __init__(self, memory_target: _Optional[int] = ..., paused: bool = ...) -> None: ...
+
+class TbeStatus(_message.Message):
+    __slots__ = ("ids", "trigger_count", "bytes", "share")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    ids: int
+    trigger_count: int
+    bytes: int
+    share: int
+    def __init__(self, ids: _Optional[int] = ..., trigger_count: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ...) -> None: ...
+
+class TableStatus(_message.Message):
+    __slots__ = ("tbe", "ids", "bytes", "share", "trigger_count", "keep_limit", "trigger_count_per_rank", "row_bytes", "shards", "blocks", "replicas", "evictable", "evicted", "evicted_bytes", "lookups", "misses", "turned_away", "returns")
+    TBE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    TRIGGER_COUNT_PER_RANK_FIELD_NUMBER: _ClassVar[int]
+    ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    EVICTABLE_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    TURNED_AWAY_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_FIELD_NUMBER: _ClassVar[int]
+    tbe: str
+    ids: int
+    bytes: int
+    share: int
+    trigger_count: int
+    keep_limit: int
+    trigger_count_per_rank: int
+    row_bytes: int
+    shards: int
+    blocks: int
+    replicas: int
+    evictable: bool
+    evicted: int
+    evicted_bytes: int
+    lookups: int
+    misses: int
+    turned_away: int
+    returns: int
+    def __init__(self, tbe: _Optional[str] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_limit: _Optional[int] = ..., trigger_count_per_rank: _Optional[int] = ..., row_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., blocks: _Optional[int] = ..., replicas: _Optional[int] = ..., evictable: bool = ..., evicted: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("rank", "host", "state", "seconds_since_report", "step", "ids", "bytes", "charged_bytes", "allowance_bytes", "full", "memory")
+    class MemoryEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TierStatus
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TierStatus, _Mapping]] = ...) -> None: ...
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_SINCE_REPORT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHARGED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host: str
+    state: str
+    seconds_since_report: float
+    step: int
+    ids: int
+    bytes: int
+    charged_bytes: int
+    allowance_bytes: int
+    full: bool
+    memory: _containers.MessageMap[str, TierStatus]
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., state: _Optional[str] = ..., seconds_since_report: _Optional[float] = ..., step: _Optional[int] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., charged_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., full: bool = ..., memory: _Optional[_Mapping[str, TierStatus]] = ...) -> None: ...
+
+class HostStatus(_message.Message):
+    __slots__ = ("name", "ranks", "free_bytes", "memory")
+    class MemoryEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TierStatus
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TierStatus, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ranks: int
+    free_bytes: int
+    memory: _containers.MessageMap[str, TierStatus]
+    def __init__(self, name: _Optional[str] = ..., ranks: _Optional[int] = ..., free_bytes: _Optional[int] = ..., memory: _Optional[_Mapping[str, TierStatus]] = ...) -> None: ...
+
+class TierStatus(_message.Message):
+    __slots__ = ("dynamic_bytes", "static_bytes", "dense_bytes", "kjt_bytes", "usable_bytes", "usage")
+    DYNAMIC_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STATIC_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DENSE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KJT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    dynamic_bytes: int
+    static_bytes: int
+    dense_bytes: int
+    kjt_bytes: int
+    usable_bytes: int
+    usage: float
+    def __init__(self, dynamic_bytes: _Optional[int] = ..., static_bytes: _Optional[int] = ..., dense_bytes: _Optional[int] = ..., kjt_bytes: _Optional[int] = ..., usable_bytes: _Optional[int] = ..., usage: _Optional[float] = ...) -> None: ...
+
+class GetHistoryRequest(_message.Message):
+    __slots__ = ("limit", "table", "id")
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    limit: int
+    table: str
+    id: int
+    def __init__(self, limit: _Optional[int] = ..., table: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
+class GetHistoryResponse(_message.Message):
+    __slots__ = ("decisions",)
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    decisions: _containers.RepeatedCompositeFieldContainer[Decision]
+    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("id", "time", "tbe", "reasons", "cause", "counts", "victims", "state", "seconds", "error")
+    class CountsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class VictimsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Victim
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Victim, _Mapping]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    TBE_FIELD_NUMBER: _ClassVar[int]
+    REASONS_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    VICTIMS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    time: float
+    tbe: str
+    reasons: _containers.RepeatedScalarFieldContainer[str]
+    cause: str
+    counts: _containers.ScalarMap[str, int]
+    victims: _containers.MessageMap[str, Victim]
+    state: str
+    seconds: float
+    error: str
+    def __init__(self, id: _Optional[int] = ..., time: _Optional[float] = ..., tbe: _Optional[str] = ..., reasons: _Optional[_Iterable[str]] = ..., cause: _Optional[str] = ..., counts: _Optional[_Mapping[str, int]] = ..., victims: _Optional[_Mapping[str, Victim]] = ..., state: _Optional[str] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Victim(_message.Message):
+    __slots__ = ("keep", "asked", "freed")
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    ASKED_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    keep: int
+    asked: int
+    freed: int
+    def __init__(self, keep: _Optional[int] = ..., asked: _Optional[int] = ..., freed: _Optional[int] = ...) -> None: ...
+
+class EvictRequest(_message.Message):
+    __slots__ = ("table", "tbe", "keep", "dry_run")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    TBE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    tbe: str
+    keep: int
+    dry_run: bool
+    def __init__(self, table: _Optional[str] = ..., tbe: _Optional[str] = ..., keep: _Optional[int] = ..., dry_run: bool = ...) -> None: ...
+
+class EvictResponse(_message.Message):
+    __slots__ = ("decision",)
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    decision: Decision
+    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
+
+class SetPausedRequest(_message.Message):
+    __slots__ = ("paused",)
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    paused: bool
+    def __init__(self, paused: bool = ...) -> None: ...
+
+class SetPausedResponse(_message.Message):
+    __slots__ = ("stored",)
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    stored: bool
+    def __init__(self, stored: bool = ...) -> None: ...
+
+class SetTargetRequest(_message.Message):
+    __slots__ = ("memory_target",)
+    MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
+    memory_target: int
+    def __init__(self, memory_target: _Optional[int] = ...) -> None: ...
+
+class SetTargetResponse(_message.Message):
+    __slots__ = ("stored",)
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    stored: bool
+    def __init__(self, stored: bool = ...) -> None: ...
+
+class ClearOverridesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ClearOverridesResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RemoveRankRequest(_message.Message):
+    __slots__ = ("rank",)
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    def __init__(self, rank: _Optional[int] = ...) -> None: ...
+
+class RemoveRankResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
