@@ -1,0 +1,1 @@
+"""Dynamic tables across ranks: replicas, row shards and checkpoints."""
