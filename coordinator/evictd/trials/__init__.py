@@ -1,0 +1,1 @@
+"""`evictd demo` and `evictd replay`: the one part of the coordinator's package that loads the worker."""
