@@ -11,8 +11,10 @@ from evictd_core.footprint import Footprint, TierUse
 
 ROW_SPLITS = ("row_wise", "table_row_wise", "grid_shard")
 COLUMN_SPLITS = ("column_wise", "table_column_wise", "grid_shard")
-SHARDING_TYPES = ("table_wise", *ROW_SPLITS[:2], *COLUMN_SPLITS, "data_parallel")
-KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
+SHARDING_TYPES = ("table_wise", "row_wise", "table_row_wise", *COLUMN_SPLITS, "data_parallel")
+HOST_KERNELS = ("fused_uvm", "fused_uvm_caching")
+"""The kernels that keep a GPU rank's rows in DDR."""
+KERNELS = ("fused", *HOST_KERNELS)
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 DEFAULT_CACHE_LOAD_FACTOR = 0.2
@@ -20,6 +22,9 @@ DENSE_COPIES = 6
 """A dense parameter is held as itself, its gradient, two optimizer moments and two of DDP's buffers."""
 BATCHES_IN_FLIGHT = 20
 ID_BYTES = 8
+
+PLAN_VERSION = 1
+"""The format of what `evictd plan --json` prints and the sharders read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,35 +87,31 @@ def kjt_bytes(features: Iterable[Feature]) -> int:
     return BATCHES_IN_FLIGHT * ceil(ID_BYTES * _ids_in_batch(features))
 
 
-def rank_footprint(
-    rank: int,
-    tables: Iterable[StaticTable],
-    *,
-    world_size: int,
-    dense: int,
-    kjt: int,
-    hbm_total: int = 0,
-) -> Footprint:
-    """Add up a rank's memory. With no `hbm_total` it is a CPU rank, and all of it is in DDR."""
-    on_device = on_host = 0
-    for table in tables:
-        for shard in table.shards:
-            if shard.rank != rank:
-                continue
-            stored = _with_optimizer(table, shard.rows * shard.columns * table.element_bytes)
-            if table.kernel in ("fused_uvm", "fused_uvm_caching"):
-                on_host += stored
-            else:
-                on_device += stored
-            if table.kernel == "fused_uvm_caching" and hbm_total:
-                on_device += _cache_bytes(table, shard)
-            on_device += _exchange_bytes(table, shard, world_size)
+def stored_bytes(table: StaticTable, shard: Shard) -> int:
+    """A shard's weights and optimizer state."""
+    return _with_optimizer(table, shard.rows * shard.columns * table.element_bytes)
 
-    if not hbm_total:
-        return Footprint(ddr=TierUse(static=on_device + on_host, dense=dense, kjt=kjt))
-    return Footprint(
-        ddr=TierUse(static=on_host), hbm=TierUse(static=on_device, dense=dense, kjt=kjt), hbm_total=hbm_total
-    )
+
+def rank_footprints(
+    tables: Iterable[StaticTable], *, world_size: int, dense: int, kjt: int, hbm_total: int = 0
+) -> list[Footprint]:
+    """Add up the memory of each rank. With no `hbm_total` they are CPU ranks, and all of it is in DDR."""
+    on_device, on_host = [0] * world_size, [0] * world_size
+    for table in tables:
+        home = on_host if table.kernel in HOST_KERNELS else on_device
+        for shard in table.shards:
+            home[shard.rank] += stored_bytes(table, shard)
+            on_device[shard.rank] += _exchange_bytes(table, shard, world_size)
+            if table.kernel == "fused_uvm_caching" and hbm_total:
+                on_device[shard.rank] += _cache_bytes(table, shard)
+
+    def footprint(device: int, host: int) -> Footprint:
+        if not hbm_total:
+            return Footprint(ddr=TierUse(static=device + host, dense=dense, kjt=kjt))
+        hbm = TierUse(static=device, dense=dense, kjt=kjt)
+        return Footprint(ddr=TierUse(static=host), hbm=hbm, hbm_total=hbm_total)
+
+    return list(map(footprint, on_device, on_host))
 
 
 def _ids_in_batch(features: Iterable[Feature]) -> float:

@@ -11,7 +11,7 @@ from evictd_core.accounting import (
     cut_into_shards,
     dense_bytes,
     kjt_bytes,
-    rank_footprint,
+    rank_footprints,
 )
 from evictd_core.footprint import usable
 
@@ -25,10 +25,7 @@ def table(sharding, rows, dim, blocks, features, **options):
 
 def footprints(tables, world_size, dense, hbm_total=0):
     kjt = kjt_bytes(feature for table in tables for feature in table.features)
-    return [
-        rank_footprint(rank, tables, world_size=world_size, dense=dense, kjt=kjt, hbm_total=hbm_total)
-        for rank in range(world_size)
-    ]
+    return rank_footprints(tables, world_size=world_size, dense=dense, kjt=kjt, hbm_total=hbm_total)
 
 
 def test_two_gpus_with_the_defaults():

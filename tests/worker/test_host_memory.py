@@ -26,7 +26,8 @@ def machine(root, cgroup=None, mounts=None):
 
 
 def v2(folder, limit, used, cache=0, high="max"):
-    stat = f"anon 1\nfile {(cache + 7) * MiB}\ninactive_file {cache * MiB // 2}\nactive_file {cache * MiB // 2}\n"
+    half = cache * MiB // 2
+    stat = f"anon 1\nfile {(cache + 7) * MiB}\ninactive_file {half}\nactive_file {half}\n"
     limits = {"memory.max": limit, "memory.high": high}
     write(folder, {name: "max\n" if size == "max" else f"{size * MiB}\n" for name, size in limits.items()})
     write(folder, {"memory.current": f"{used * MiB}\n", "memory.stat": stat})

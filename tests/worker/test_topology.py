@@ -127,5 +127,5 @@ def test_what_does_not_fit_is_named(make, message):
 
 
 def test_it_needs_no_torch():
-    code = "import sys; from evictd_worker import Topology; Topology(4).groups('dp'); print('torch' in sys.modules)"
+    code = "import sys, evictd_worker; evictd_worker.Topology(4).groups('dp'); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

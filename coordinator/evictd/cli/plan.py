@@ -1,0 +1,121 @@
+"""`evictd plan`: whether a job will fit its hosts, before it starts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from evictd.cli.output import bar, console, grid, json_option, print_json
+from evictd.planning import Load, PlacedTable, Plan, make_plan
+from evictd_core.accounting import PLAN_VERSION
+from evictd_core.errors import printable
+from evictd_core.units import format_size
+
+_MOST_PROBLEMS_SHOWN = 10
+
+
+@click.command()
+@click.argument("config", type=click.Path(path_type=Path))
+@json_option
+def plan(config: Path, as_json: bool) -> None:
+    """Place the tables, and show each rank's memory.
+
+    CONFIG describes the job under [hosts], [model] and [tables.NAME]; no job need be running. The exit
+    status is 1 if something does not fit. The TorchRec sharders take the JSON as their plan.
+    """
+    made = make_plan(config)
+    if as_json:
+        print_json(_document(made))
+    else:
+        _show(made)
+    if made.problems():
+        raise click.exceptions.Exit(1)
+
+
+def _document(made: Plan) -> dict[str, object]:
+    def tier(load: Load) -> dict[str, float]:
+        return asdict(load) | {
+            "used": load.used,
+            "usage": load.used / max(1, load.usable),
+            "excess": load.excess,
+        }
+
+    def table(placed: PlacedTable) -> dict[str, object]:
+        entry: dict[str, object] = {"sharding": placed.table.sharding, "ranks": placed.ranks}
+        if placed.table.rows is None:
+            return entry | {"share": placed.size}
+        if placed.table.kernel == "fused_uvm_caching":
+            entry["cache_load_factor"] = placed.table.cache_load_factor
+        return entry | {"kernel": placed.table.kernel, "bytes": placed.size}
+
+    return {
+        "version": PLAN_VERSION,
+        "fits": not made.problems(),
+        "problems": made.problems(),
+        "memory_target": made.memory_target,
+        "world_size": made.hosts.world_size,
+        "ranks_each": made.hosts.ranks_each,
+        "tables": {placed.table.name: table(placed) for placed in made.tables},
+        "ranks": [
+            {"rank": rank, "host": rank // made.hosts.ranks_each, "ddr": tier(ddr)}
+            | ({"hbm": tier(made.rank_hbm[rank])} if made.rank_hbm else {})
+            for rank, ddr in enumerate(made.rank_ddr)
+        ],
+        "hosts": [{"host": host, "ddr": tier(ddr)} for host, ddr in enumerate(made.host_ddr)],
+    }
+
+
+def _show(made: Plan) -> None:
+    screen = console()
+    screen.print(f"Memory target {format_size(made.memory_target)}, with each dynamic table at its share\n")
+    tables = (
+        (
+            p.table.name,
+            p.table.kernel if p.table.rows else "dynamic",
+            p.table.sharding,
+            _spans(p.ranks),
+            format_size(p.size),
+        )
+        for p in made.tables
+    )
+    screen.print(grid(("table", "kind", "sharding", "ranks", "size"), tables, names=4))
+
+    sections = (
+        ("rank", "HBM of each rank", made.rank_hbm),
+        ("rank", "DDR of each rank, out of its host's", made.rank_ddr if made.hosts.ranks_each > 1 else []),
+        ("host" if made.hosts.ranks_each > 1 else "rank", "DDR of each host", made.host_ddr),
+    )
+    for holder, title, loads in sections:
+        if loads:
+            screen.print(f"\n{title}: {format_size(loads[0].usable)} usable", style="bold")
+            screen.print(
+                grid((holder, "dynamic", "static", "dense", "KJT", "used", "of usable"), _rows(loads))
+            )
+
+    problems = made.problems()
+    screen.print("\nIt does not fit:" if problems else "\nIt fits.", style="red" if problems else "green")
+    for problem in problems[:_MOST_PROBLEMS_SHOWN]:
+        screen.print(f"  {printable(problem)}")
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        screen.print(f"  and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more, which --json lists")
+
+
+def _rows(loads: Sequence[Load]) -> Iterator[list[str | Text]]:
+    """A row for each run of neighbours that read the same."""
+
+    def cells(number: int) -> tuple[list[str], Text]:
+        load = loads[number]
+        sizes = (load.dynamic, load.static, load.dense, load.kjt, load.used)
+        return [format_size(size) if size else "–" for size in sizes], bar(load.used, load.usable)
+
+    for (sizes, gauge), numbers in groupby(range(len(loads)), key=cells):
+        yield [_spans(list(numbers)), *sizes, gauge]
+
+
+def _spans(numbers: Sequence[int]) -> str:
+    """Write 0, 1, 2, 5 as "0–2, 5"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

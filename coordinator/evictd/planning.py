@@ -1,0 +1,245 @@
+"""Placing a job's tables on its ranks, and adding up what each rank and host will need."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from evictd.config import Config, load_config, offline_tables
+from evictd.planned_job import Blocks, Hosts, PlannedJob, PlannedTable, read_planned_job
+from evictd_core import accounting
+from evictd_core.accounting import StaticTable, cut_into_shards
+from evictd_core.balance import balance
+from evictd_core.errors import InputError
+from evictd_core.footprint import TierUse, usable
+from evictd_core.rule import Rule, TableRule
+from evictd_core.units import LARGEST, format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """The bytes in one tier of a rank or host, and what it may fill. Ranks share their host's DDR."""
+
+    dynamic: int
+    static: int
+    dense: int
+    kjt: int
+    usable: int
+
+    @property
+    def used(self) -> int:
+        return self.dynamic + self.static + self.dense + self.kjt
+
+    @property
+    def excess(self) -> int:
+        return max(0, self.used - self.usable)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacedTable:
+    table: PlannedTable
+    ranks: list[int]
+    """The rank of each shard, in TorchRec's order."""
+    size: int
+    """One replica's bytes: a dynamic table's share, or a static one's weights and optimizer state."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    hosts: Hosts
+    memory_target: int
+    tables: list[PlacedTable]
+    rank_ddr: list[Load]
+    rank_hbm: list[Load]
+    """Empty on CPU hosts."""
+    host_ddr: list[Load]
+
+    def problems(self) -> list[str]:
+        """What does not fit, and by how much."""
+        tiers = (("host", "DDR", self.host_ddr), ("rank", "HBM", self.rank_hbm))
+        problems = [
+            f"{holder} {number} is {format_size(load.excess)} over: it needs {format_size(load.used)} "
+            f"of {tier}, and {format_size(load.usable)} is usable"
+            for holder, tier, loads in tiers
+            for number, load in enumerate(loads)
+            if load.excess
+        ]
+        starved = [placed.table.name for placed in self.tables if not placed.size]
+        return problems + [f"nothing is left for the dynamic table {name!r}" for name in starved]
+
+
+def make_plan(path: str | Path) -> Plan:
+    """Plan the job of a config file. Each dynamic table counts at its full share."""
+    config, job = load_config(path), read_planned_job(path)
+    rules = offline_tables(config, path)
+    for rule in rules:
+        if not rule.evictable and not (rule.trigger_count and rule.row_bytes):
+            raise InputError(
+                f"{path}: tables.{rule.name}: is not evictable, so its size must be given; "
+                "set trigger_count to the IDs that it will hold, and row_bytes"
+            )
+    if config.memory_target == "auto":
+        return _largest_plan(config, job, rules)
+    shares = _shares(rules, config.memory_target)
+    return _add_up(config, job, config.memory_target, shares, _place(job, shares))
+
+
+def _shares(rules: Sequence[TableRule], target: int) -> dict[str, int]:
+    return Rule(rules, target).shares({rule.name: rule.trigger_count or 0 for rule in rules})
+
+
+def _largest_plan(config: Config, job: PlannedJob, rules: Sequence[TableRule]) -> Plan:
+    """The plan for "auto": the largest target whose ceiling every host can hold."""
+    everything = min(LARGEST, job.hosts.count * usable(job.hosts.ddr, config.reserved))
+    blocks = _place(job, _shares(rules, everything))
+    empty = _add_up(config, job, 0, dict.fromkeys(config.tables, 0), blocks)
+    room = [host.usable - host.used for host in empty.host_ddr]
+
+    def fits(target: int) -> bool:
+        ceiling = config.ceiling_for(target)
+        dynamic = _dynamic_bytes(config, job, ceiling, _shares(rules, ceiling), blocks)
+        held = (sum(dynamic[rank] for rank in job.hosts.ranks_of(host)) for host in range(job.hosts.count))
+        return all(size <= max(0, left) for size, left in zip(held, room, strict=True))
+
+    # A thousandth is exact enough, and each try costs a pass over all shards.
+    low, high = 0, everything
+    while high - low > max(1024, low // 1000):
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return _add_up(config, job, low, _shares(rules, low), blocks)
+
+
+def _static_table(table: PlannedTable, rows: int, blocks: Blocks) -> StaticTable:
+    return StaticTable(
+        dim=table.dim,
+        sharding=table.sharding,
+        shards=cut_into_shards(table.sharding, rows, table.dim, blocks),
+        features=table.features,
+        kernel=table.kernel,
+        optimizer=table.optimizer,
+        element_bytes=table.element_bytes,
+        cache_load_factor=table.cache_load_factor,
+    )
+
+
+def _size(table: PlannedTable, shares: Mapping[str, int]) -> int:
+    if table.rows is None:
+        return shares[table.name]
+    whole = _static_table(table, table.rows, [[0]])
+    return accounting.stored_bytes(whole, whole.shards[0])
+
+
+def _place(job: PlannedJob, shares: Mapping[str, int]) -> dict[str, Blocks]:
+    """Balance each tier by itself: what lies in HBM does not crowd what lies in DDR."""
+    tiers: dict[bool, list[PlannedTable]] = {}
+    for table in job.tables:
+        in_hbm = bool(job.hosts.hbm and table.rows) and table.kernel not in accounting.HOST_KERNELS
+        tiers.setdefault(in_hbm, []).append(table)
+    placed: dict[str, Blocks] = {}
+    for tables in tiers.values():
+        placed |= _Tier(job.hosts, {table.name: _size(table, shares) for table in tables}).place(tables)
+    return placed
+
+
+class _Tier:
+    """One tier of all ranks, as it fills."""
+
+    def __init__(self, hosts: Hosts, sizes: Mapping[str, int]) -> None:
+        self._hosts = hosts
+        self._sizes = sizes
+        self._loads = [0] * hosts.world_size
+        self._placed: dict[str, Blocks] = {}
+
+    def place(self, tables: Sequence[PlannedTable]) -> dict[str, Blocks]:
+        everyone = list(range(self._hosts.world_size))
+        free: dict[str, list[PlannedTable]] = {sharding: [] for sharding in accounting.SHARDING_TYPES}
+        for table in tables:
+            if table.blocks:
+                self._put(table, table.blocks)
+            elif table.sharding in ("row_wise", "data_parallel"):
+                self._placed[table.name] = [everyone]  # the same load on every rank, so it tips no balance
+            else:
+                free[table.sharding].append(table)
+
+        # Ranks share their host's DDR, so each host gets one table before any gets a second.
+        ranks = [[rank] for rank in sorted(everyone, key=lambda rank: rank % self._hosts.ranks_each)]
+        hosts = [self._hosts.ranks_of(host) for host in range(self._hosts.count)]
+        self._spread(free["table_wise"], ranks)
+        self._spread(free["table_row_wise"] + free["grid_shard"], hosts)
+        for table in free["table_column_wise"]:
+            self._spread([table], [[rank] for rank in min(hosts, key=self._load)])
+        self._spread(free["column_wise"], ranks)
+        return self._placed
+
+    def _spread(self, tables: Sequence[PlannedTable], places: Blocks) -> None:
+        """Balance the tables' column blocks over places, of which the emptiest is served first."""
+        sizes = [self._sizes[t.name] // t.block_count for t in tables for _ in range(t.block_count)]
+        places = sorted(places, key=self._load)
+        chosen = (places[number] for _, number in balance(sizes, len(places)))
+        for table in tables:
+            self._put(table, [next(chosen) for _ in range(table.block_count)])
+
+    def _put(self, table: PlannedTable, blocks: Blocks) -> None:
+        self._placed[table.name] = blocks
+        for block in blocks:
+            for rank in block:
+                self._loads[rank] += self._sizes[table.name] // (len(blocks) * len(block))
+
+    def _load(self, ranks: Sequence[int]) -> int:
+        return sum(self._loads[rank] for rank in ranks)
+
+
+def _dynamic_bytes(
+    config: Config, job: PlannedJob, target: int, shares: Mapping[str, int], blocks: Mapping[str, Blocks]
+) -> list[int]:
+    held = [0] * job.hosts.world_size
+    for table in job.tables:
+        if table.rows is None:
+            ranks = [rank for block in blocks[table.name] for rank in block]
+            each, odd = divmod(shares[table.name], 1 if table.sharding == "data_parallel" else len(ranks))
+            for position, rank in enumerate(ranks):
+                held[rank] += each + (position < odd)
+    if config.scope == "rank":
+        return [target // job.hosts.world_size if size else 0 for size in held]
+    return held
+
+
+def _add_up(
+    config: Config, job: PlannedJob, target: int, shares: Mapping[str, int], blocks: Mapping[str, Blocks]
+) -> Plan:
+    hosts = job.hosts
+    footprints = accounting.rank_footprints(
+        (_static_table(table, table.rows, blocks[table.name]) for table in job.tables if table.rows),
+        world_size=hosts.world_size,
+        dense=job.dense_bytes,
+        kjt=accounting.kjt_bytes(feature for table in job.tables for feature in table.features),
+        hbm_total=hosts.hbm,
+    )
+    dynamic = _dynamic_bytes(config, job, target, shares, blocks)
+
+    def load(total: int, dynamic: int, uses: Sequence[TierUse]) -> Load:
+        return Load(
+            dynamic=dynamic,
+            static=sum(use.static for use in uses),
+            dense=sum(use.dense for use in uses),
+            kjt=sum(use.kjt for use in uses),
+            usable=usable(total, config.reserved),
+        )
+
+    def ddr(ranks: Sequence[int]) -> Load:
+        return load(hosts.ddr, sum(dynamic[r] for r in ranks), [footprints[r].ddr for r in ranks])
+
+    return Plan(
+        hosts=hosts,
+        memory_target=target,
+        tables=[
+            PlacedTable(
+                table=table,
+                ranks=[rank for block in blocks[table.name] for rank in block],
+                size=_size(table, shares),
+            )
+            for table in job.tables
+        ],
+        rank_ddr=[ddr([rank]) for rank in range(hosts.world_size)],
+        rank_hbm=[load(hosts.hbm, 0, [footprint.hbm]) for footprint in footprints if hosts.hbm],
+        host_ddr=[ddr(hosts.ranks_of(host)) for host in range(hosts.count)],
+    )
