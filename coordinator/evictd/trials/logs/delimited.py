@@ -61,34 +61,34 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> _Header:
 
 def _blocks(start: str, text: IO[str], header: _Header, notes: list[str]) -> Iterator[tuple[int, str]]:
     """Blocks of whole rows, each with the number of its first line."""
-    quoted = re.compile(rf'"(?<![^{re.escape(header.separator)}\n]")[^"]*(?:""[^"]*)*(?:"|\Z)')
     filler = f" \n{header.separator}"
     line, pending = header.line + 1, start
-    for more in chain(iter(lambda: text.read(BLOCK_SIZE), ""), [""]):
+    while True:
+        # The last row with anything in it is held back: it may be unfinished, or the file's totals.
+        cut = _start_of_row(pending, len(pending.rstrip(filler)), header.separator)
+        if cut:
+            yield line, pending[:cut]
+            line, pending = line + pending.count("\n", 0, cut), pending[cut:]
+        if len(pending.rstrip(filler)) > MAX_ROW_LENGTH:
+            raise InputError(f"row {line} has a quote that is not closed, or is too long")
+        if not (more := text.read(BLOCK_SIZE)):
+            break
         pending += more
-        # The last row with anything in it waits for the next block, since it may be the file's totals.
-        cut = pending.rfind("\n", 0, len(pending.rstrip(filler)))
-        for opening, closing in reversed([field.span() for field in quoted.finditer(pending)]):
-            if closing <= cut:
-                break
-            if opening < cut:
-                cut = pending.rfind("\n", 0, opening)
-        if not more:
-            if _TOTALS.fullmatch(pending[cut + 1 :].partition(header.separator)[0]):
-                notes.append(f"row {line + pending.count(chr(10), 0, cut + 1)} holds totals, and is left out")
-            else:
-                pending = pending.rstrip("\n") + "\n"
-                cut = len(pending) - 1
-        block, pending = pending[: cut + 1], pending[cut + 1 :]
-        if block:
-            yield line, block
-            line += block.count("\n")
-        if len(pending) > 8 * MAX_ROW_LENGTH:
-            if len(pending.rstrip(filler)) > MAX_ROW_LENGTH:
-                raise InputError(f"row {line} has a quote that is not closed, or is too long")
-            cut = pending.rfind("\n")  # one row, and then a sheet's worth of empty ones
-            yield line, pending[: cut + 1]
-            line, pending = line + pending.count("\n"), pending[cut + 1 :]
+    if _TOTALS.fullmatch(pending.partition(header.separator)[0]):
+        notes.append(f"row {line} holds totals, and is left out")
+    else:
+        yield line, pending.rstrip("\n") + "\n"
+
+
+def _start_of_row(text: str, position: int, separator: str) -> int:
+    """Where the row begins that a position is in. A line break within quotes does not begin one."""
+    start = text.rfind("\n", 0, position) + 1
+    if text.count('"', 0, start) % 2:
+        quoted_cells = re.finditer(rf'"(?<![^{re.escape(separator)}\n]")[^"]*(?:""[^"]*)*(?:"|\Z)', text)
+        for opening, closing in reversed([cell.span() for cell in quoted_cells]):
+            if opening < start <= closing:
+                start = text.rfind("\n", 0, opening) + 1
+    return start
 
 
 def _parse_regular(block: str, first_line: int, header: _Header) -> dict[str, Cells] | None:

@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 from evictd.trials.hashing import Ids, hash_strings
 from evictd.trials.logs.cells import Cells, Mask, as_mask
 
-_EMPTY = r"|nan|null|#?n/a|<na>|\\n"
+_EMPTY = r"nan|null|#?n/a|<na>|\\n"
 _EMPTY_AMONG_INTEGERS = "na|none"  # among text, these are as likely to be Namibia or a real category
 _SPREADSHEET_ERROR = r"#(ref!|value!|div/0!|name\?|num!|null!|#+)"
 _INTEGER = r"0|-?[1-9]\d{0,18}"
 _WITH_POINT = r"-?(0|[1-9]\d*)\.0+"
 _THOUSANDS = r"-?[1-9]\d{0,2}\.000"  # 1.000 may be one or a thousand; as text it is mistaken for neither
 _WITH_EXPONENT = r"-?\d(\.\d{1,30}e[+-]?|e[+-])\d\d?"  # 1e10 stays text: hexadecimal IDs look like that
+_SPECIAL = "|".join((_EMPTY, _EMPTY_AMONG_INTEGERS, _SPREADSHEET_ERROR, _WITH_POINT, _WITH_EXPONENT))
 _ROUNDED = "was saved as a float and may have lost digits; export the column as integers or text"
 _SPREADSHEETS_ROUND_FROM = 10**11
 _MOST_CATEGORIES = 1000  # a column with more holds keys, in which aB and Ab differ on purpose
@@ -27,7 +28,7 @@ class IdColumn:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._all_integers: bool | None = None
+        self._has_words: bool | None = None
         self._cells = self._empty = self._text = 0
         self._first_text = ""
         self._categories: dict[str, str] = {}
@@ -35,10 +36,9 @@ class IdColumn:
 
     def read(self, cells: Cells) -> tuple[Ids, Mask]:
         """The IDs, and which cells have one."""
-        kind = cells.values.type
-        if pa.types.is_integer(kind) and kind != pa.uint64():
-            ids = cells.values.cast(pa.int64()).fill_null(0).to_numpy()
-            present = as_mask(cells.values.is_valid())
+        if (integers := _plain_integers(cells.values)) is not None:
+            ids, present = integers.fill_null(0).to_numpy(), as_mask(integers.is_valid())
+            self._has_words = bool(self._has_words)
         else:
             distinct, places = cells.distinct()
             distinct = _as_text(distinct)
@@ -81,25 +81,37 @@ class IdColumn:
                 self._look_alikes = f"{cells.describe(position)} and {first!r:.60} count as different IDs"
 
     def _read_text(self, cells: Cells) -> tuple[Ids, Mask, Mask]:
-        """The IDs, which cells have one, and which of those are not digits."""
-        digits = integer = cells.matching(_INTEGER)
-        empty = unsure = np.zeros_like(integer)
-        if not integer.all():
-            cells.refuse(cells.matching(_SPREADSHEET_ERROR), "is a spreadsheet's error, not an ID")
-            cells = _floats_as_integers(cells)
-            digits, integer = cells.matching(r"-?\d+"), cells.matching(_INTEGER)
-            empty, unsure = cells.matching(_EMPTY), cells.matching(_EMPTY_AMONG_INTEGERS)
-        if self._all_integers is None:
-            self._all_integers = bool(digits.any() and (digits | empty | unsure).all())
-        present = ~(empty | unsure & self._all_integers)
+        """The IDs, which cells have one, and which of those are words rather than digits."""
+        special = cells.matching(_SPECIAL)
+        cells = Cells(cells.column, _replace(cells.values, special, _plain(cells.where(special))), cells.rows)
+        empty = as_mask(pc.equal(cells.values, ""))
+        unsure = special.copy()
+        unsure[special] = cells.where(special).matching(_EMPTY_AMONG_INTEGERS)
+        digits = cells.matching(r"-?\d+")
+        if self._has_words is None:
+            self._has_words = not (digits.any() and (digits | empty | unsure).all())
+        present = ~empty if self._has_words else ~(empty | unsure)
 
-        ids = np.zeros(len(integer), np.int64)
-        exact = integer.copy()
-        exact[integer] = _fits_int64(cells.values.filter(integer))
+        ids = np.zeros(len(present), np.int64)
+        exact = digits.copy()
+        exact[digits] = _is_int64(cells.where(digits))
         ids[exact] = cells.values.filter(exact).cast(pa.int64()).to_numpy()
         if (hashed := present & ~exact).any():
             ids[hashed] = _hash(cells.values.filter(hashed))
         return ids, present, present & ~digits
+
+
+def _plain_integers(values: pa.Array) -> pa.Array | None:
+    """The usual case, and the quick one: every cell is an int64, written the one standard way."""
+    is_text = pa.types.is_string(values.type)
+    if not (is_text or pa.types.is_integer(values.type)):
+        return None
+    try:
+        values[:16].cast(pa.int64())  # a failing cast is slow, so fail on a few cells
+        integers = values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    return None if is_text and not integers.cast(pa.string()).equals(values) else integers
 
 
 def _as_text(cells: Cells) -> Cells:
@@ -118,23 +130,25 @@ def _as_text(cells: Cells) -> Cells:
         return Cells(cells.column, pa.array(spelled), cells.rows).text()
 
 
-def _floats_as_integers(cells: Cells) -> Cells:
-    """Rewrite 12.0 and 1.2E+01 as 12, and refuse those that a float or a spreadsheet has rounded."""
-    values = cells.values
-    pointed = cells.matching(_WITH_POINT)
-    if pointed.any():
-        pointed &= ~cells.matching(_THOUSANDS)
-        floats = cells.where(pointed)
-        floats.refuse(np.abs(floats.values.cast(pa.float64()).to_numpy()) >= 2.0**53, _ROUNDED)
-        values = pc.if_else(pointed, pc.replace_substring_regex(values, r"\.0+$", ""), values)
+def _plain(cells: Cells) -> pa.Array:
+    """Rewrite NULL as empty, and 12.0 and 1.2E+01 as 12. Refuse what a float or a spreadsheet has ruined."""
+    cells.refuse(cells.matching(_SPREADSHEET_ERROR), "is a spreadsheet's error, not an ID")
+    values = pc.if_else(cells.matching(_EMPTY), "", cells.values)
+
+    pointed = cells.matching(_WITH_POINT) & ~cells.matching(_THOUSANDS)
+    floats = cells.where(pointed)
+    floats.refuse(np.abs(floats.values.cast(pa.float64()).to_numpy()) >= 2.0**53, _ROUNDED)
+    values = _replace(values, pointed, pc.ascii_rtrim(pc.ascii_rtrim(floats.values, "0"), "."))
+
     scientific = cells.matching(_WITH_EXPONENT)
-    if scientific.any():
-        floats = cells.where(scientific)
-        numbers = [Decimal(text) for text in floats.values.to_pylist()]
-        floats.refuse(np.array([_is_rounded(number) for number in numbers]), _ROUNDED)
-        plain = [f"{number.normalize():f}" for number in numbers]
-        values = pc.replace_with_mask(values, pa.array(scientific), pa.array(plain))
-    return Cells(cells.column, values, cells.rows)
+    floats = cells.where(scientific)
+    numbers = [Decimal(text) for text in floats.values.to_pylist()]
+    floats.refuse(np.array([_is_rounded(number) for number in numbers]), _ROUNDED)
+    return _replace(values, scientific, pa.array([f"{number.normalize():f}" for number in numbers]))
+
+
+def _replace(values: pa.Array, where: Mask, replacements: pa.Array) -> pa.Array:
+    return pc.replace_with_mask(values, pa.array(where), replacements) if where.any() else values
 
 
 def _is_rounded(number: Decimal) -> bool:
@@ -142,9 +156,10 @@ def _is_rounded(number: Decimal) -> bool:
     return abs(number) >= (2**53 if spells_every_digit else _SPREADSHEETS_ROUND_FROM)
 
 
-def _fits_int64(integers: pa.Array) -> Mask:
-    digits = pc.ascii_lpad(pc.ascii_ltrim(integers, "-"), 19, "0")
-    return as_mask(pc.or_(pc.less(digits, str(2**63)), pc.equal(integers, str(-(2**63)))))
+def _is_int64(digits: Cells) -> Mask:
+    padded = pc.ascii_lpad(pc.ascii_ltrim(digits.values, "-"), 19, "0")
+    in_range = pc.or_(pc.less(padded, str(2**63)), pc.equal(digits.values, str(-(2**63))))
+    return digits.matching(_INTEGER) & as_mask(in_range)
 
 
 def _hash(text: pa.Array) -> Ids:
