@@ -1,0 +1,99 @@
+"""The rows of one table. They always fill the positions from 0 up, so what is evicted frees whole pages."""
+
+import numpy as np
+import torch
+
+from evictd_worker.tables import threads
+from evictd_worker.tables.changes import Changes
+from evictd_worker.tables.config import Table
+from evictd_worker.tables.index import ABSENT, MAX_ROWS, Index
+from evictd_worker.tables.jit import Array
+from evictd_worker.tables.memory import Region
+from evictd_worker.tables.policies import RECORD
+from evictd_worker.tables.weights import Weights
+
+
+class Rows:
+    """Keeps records, weights and index in step. It has no opinion on what is added or removed."""
+
+    def __init__(self, table: Table, seed: int, state_width: int) -> None:
+        self.table = table
+        self.weights = Weights(table, seed, state_width)
+        self.changes: Changes | None = None
+        """Tracked from the first export on."""
+        self._records = Region(RECORD)
+        self._index = Index()
+        self.row_bytes = self.weights.row_bytes + RECORD.itemsize + Index.ROW_BYTES + Changes.ROW_BYTES
+
+    def __len__(self) -> int:
+        return len(self._records.array)
+
+    @property
+    def records(self) -> Array:
+        return self._records.array
+
+    def find(self, ids: Array) -> Array:
+        return self._index.find(self.records, ids)
+
+    def append(self, ids: Array, step: int = 0, scores: Array | float = 0.0) -> Array:
+        """Give rows to distinct IDs that have none. Their weights are blank until `fill` or `write`."""
+        first, count = len(self), len(self) + len(ids)
+        if count > MAX_ROWS:
+            raise OverflowError(f"table {self.table.name!r} is limited to {MAX_ROWS} rows on one rank")
+        self.weights.resize(count)
+        self._records.resize(count)
+        added = self.records[first:]
+        added["id"], added["seen"], added["score"] = ids, step & 0xFFFFFFFF, scores
+        self._index.add(self.records, first)
+        if self.changes:
+            self.changes.grow(count)
+        return np.arange(first, count, dtype=np.int32)
+
+    def fill(self) -> None:
+        threads.run(self.weights.fill_tasks(self.records), self.weights.words.size)
+
+    def remove(self, rows: Array) -> Array:
+        """Drop rows, given in rising order, and move the last rows into the gaps. Returns their records."""
+        count = len(self) - len(rows)
+        gaps = rows[: np.searchsorted(rows, count)]
+        stays = np.ones(len(rows), np.bool_)
+        stays[rows[len(gaps) :] - count] = False
+        movers = np.flatnonzero(stays) + count
+        removed, moved = self.records.take(rows), self.records.take(movers)
+
+        if not self.weights.all_blank:
+            self.fill()
+            self.weights.move(movers, gaps)
+        self.weights.resize(count)
+        self.records.put(gaps, moved)
+        self._records.resize(count)
+        if self._index.suits(count):
+            self._index.redirect(removed["id"].copy(), rows, np.full(len(rows), ABSENT))
+            self._index.redirect(moved["id"].copy(), movers, gaps)
+        else:
+            self._index.rebuild(self.records)
+        if self.changes:
+            self.changes.note_removed(rows, removed["id"], movers, gaps)
+        return removed
+
+    def clear(self) -> None:
+        self.weights.resize(0)
+        self._records.resize(0)
+        self._index.rebuild(self.records)
+        self.changes = None
+
+    def read(self, rows: Array) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies of the weights and the optimizer state."""
+        self.fill()
+        return self.weights.read(torch.from_numpy(rows))
+
+    def write(self, ids: Array, weights: torch.Tensor, state: torch.Tensor | None = None) -> Array:
+        """Set the weights of distinct IDs, adding those that have no row. Returns their rows."""
+        self.fill()
+        rows = self.find(ids)
+        new = rows == ABSENT
+        rows[new] = self.append(ids[new])
+        self.weights.write(torch.from_numpy(rows), weights, state)
+        if self.changes:
+            self.changes.note_written(rows)
+        return rows
