@@ -150,7 +150,7 @@ def _ceiling_problem(config: Config) -> str | None:
     if config.ceiling is None:
         return None
     if config.memory_target == "auto":
-        return 'cannot be set with memory_target = "auto", where it is what the hosts have left'
+        return 'cannot be set with memory_target = "auto", where it is 1.1 times the target'
     if config.ceiling <= config.memory_target:
         return (
             f"{format_size(config.ceiling)} must be more than memory_target, {format_size(config.memory_target)}; "
@@ -163,7 +163,9 @@ def _read_file(root: Section) -> dict[str, Any]:
     if (version := root.get("version", parse_count)) not in (None, FORMAT_VERSION):
         raise root.error("version", f"{version} needs a newer evictd; this one reads {FORMAT_VERSION}")
     root.allow_only([*KEYS, "version", "tables", "hosts", "model"])
-    settings = {key: root.get(key, parse) for key, parse in KEYS.items() if key in root.values}
+    settings: dict[str, Any] = {
+        key: root.get(key, parse) for key, parse in KEYS.items() if key in root.values
+    }
     for key in settings.keys() & _PATH_KEYS:
         settings[key] = str(Path(root.file).parent / settings[key])
     # A table of a fixed number of rows is static: only `plan` has a use for it.

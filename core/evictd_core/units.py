@@ -15,7 +15,7 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgtp", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
-_SECONDS = {"ms": Decimal("0.001"), "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS: dict[str, int | Decimal] = {"ms": Decimal("0.001"), "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _quantity(value: object, units: Mapping[str, int | Decimal]) -> Decimal | None:

@@ -15,8 +15,8 @@ DEFAULT_ADDRESS = "127.0.0.1:7451"
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # http_proxy would capture even localhost
     ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's backoff
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1000),  # the default grows to two minutes
+    ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, how long one attempt to connect may take
+    ("grpc.max_reconnect_backoff_ms", 3000),  # the default grows to two minutes
     ("grpc.keepalive_time_ms", 2000),  # with the timeout, notices a dead connection within 4 s
     ("grpc.keepalive_timeout_ms", 2000),
     ("grpc.http2.ping_timeout_ms", 2000),
@@ -61,15 +61,25 @@ class Credentials:
         """From EVICTD_TOKEN_FILE, EVICTD_TLS_CA, EVICTD_CLIENT_CERT and EVICTD_CLIENT_KEY."""
         return cls(**{f.name: os.environ.get(f"EVICTD_{f.name.upper()}") or None for f in fields(cls)})
 
+    def check(self) -> None:
+        """Raise InputError if a file cannot be read."""
+        self.metadata()
+        self._tls()
+
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {read_token(self.token_file)}"),) if self.token_file else ()
 
     def open_channel(self, address: str) -> grpc.Channel:
+        tls = self._tls()
+        return (
+            grpc.secure_channel(address, tls, _OPTIONS) if tls else grpc.insecure_channel(address, _OPTIONS)
+        )
+
+    def _tls(self) -> grpc.ChannelCredentials | None:
         if not self.tls_ca:
-            return grpc.insecure_channel(address, _OPTIONS)
-        tls = grpc.ssl_channel_credentials(
+            return None
+        return grpc.ssl_channel_credentials(
             read_secret(self.tls_ca, "certificate authority"),
             read_secret(self.client_key, "client key") if self.client_key else None,
             read_secret(self.client_cert, "client certificate") if self.client_cert else None,
         )
-        return grpc.secure_channel(address, tls, _OPTIONS)

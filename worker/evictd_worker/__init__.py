@@ -3,17 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from evictd_core.footprint import Footprint, TierUse
 from evictd_core.tables import Placement, TableSpec, TableStats
 
 if TYPE_CHECKING:
-    from evictd_worker.agent import Agent
-    from evictd_worker.tables import DynamicTBE, Table
+    from evictd_worker.agent import Agent, Credentials
+    from evictd_worker.tables import DynamicTBE, ServingTBE, Table
     from evictd_worker.topology import Topology
 
-__all__ = ["Agent", "DynamicTBE", "Placement", "Table", "TableSpec", "TableStats", "Topology"]
+__all__ = [
+    "Agent",
+    "Credentials",
+    "DynamicTBE",
+    "Footprint",
+    "Placement",
+    "ServingTBE",
+    "Table",
+    "TableSpec",
+    "TableStats",
+    "TierUse",
+    "Topology",
+]
 
 # Loaded on first use, so that an agent over a user's own store needs neither torch nor numba.
-_MODULES = {"Agent": "agent", "DynamicTBE": "tables", "Table": "tables", "Topology": "topology"}
+_MODULES = {
+    "Agent": "agent",
+    "Credentials": "agent",
+    "ServingTBE": "tables",
+    "DynamicTBE": "tables",
+    "Table": "tables",
+    "Topology": "topology",
+}
 
 
 def __getattr__(name: str) -> object:

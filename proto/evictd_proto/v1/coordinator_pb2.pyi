@@ -138,16 +138,18 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., evictions: _Optional[_Iterable[_Union[Eviction, _Mapping]]] = ..., grant_serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., demand_bytes: _Optional[int] = ..., needs_bytes: _Optional[int] = ..., host_memory: _Optional[_Union[HostMemory, _Mapping]] = ..., stats: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., goodbye: bool = ...) -> None: ...
 
 class Eviction(_message.Message):
-    __slots__ = ("command_id", "tables", "freed_ids", "error")
+    __slots__ = ("command_id", "tables", "freed_ids", "left_ids", "error")
     COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     FREED_IDS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_IDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     command_id: int
     tables: _containers.RepeatedScalarFieldContainer[int]
     freed_ids: _containers.RepeatedScalarFieldContainer[int]
+    left_ids: _containers.RepeatedScalarFieldContainer[int]
     error: str
-    def __init__(self, command_id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., freed_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, command_id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., freed_ids: _Optional[_Iterable[int]] = ..., left_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class HostMemory(_message.Message):
     __slots__ = ("total_bytes", "free_bytes")

@@ -6,8 +6,8 @@ from evictd_proto.v1 import operator_pb2 as evictd__proto_dot_v1_dot_operator__p
 
 
 class OperatorServiceStub(object):
-    """The service that people and their scripts use. If the daemon has tokens, the two Get calls take either
-    one, and the others need the operator's.
+    """The service that people and their scripts use. If the daemon has tokens, the two Get calls and dry runs
+    take either one, and the others need the operator's.
     """
 
     def __init__(self, channel):
@@ -54,8 +54,8 @@ class OperatorServiceStub(object):
 
 
 class OperatorServiceServicer(object):
-    """The service that people and their scripts use. If the daemon has tokens, the two Get calls take either
-    one, and the others need the operator's.
+    """The service that people and their scripts use. If the daemon has tokens, the two Get calls and dry runs
+    take either one, and the others need the operator's.
     """
 
     def GetStatus(self, request, context):
@@ -153,8 +153,8 @@ def add_OperatorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class OperatorService(object):
-    """The service that people and their scripts use. If the daemon has tokens, the two Get calls take either
-    one, and the others need the operator's.
+    """The service that people and their scripts use. If the daemon has tokens, the two Get calls and dry runs
+    take either one, and the others need the operator's.
     """
 
     @staticmethod

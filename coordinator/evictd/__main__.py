@@ -1,0 +1,3 @@
+from evictd.cli.main import main
+
+main()

@@ -1,0 +1,144 @@
+"""The commands with which an operator steps in."""
+
+import time
+
+import click
+
+from evictd.cli.connecting import with_client
+from evictd.cli.history import describe
+from evictd.cli.output import console, json_option, print_json
+from evictd.client import Client, as_document
+from evictd_core.errors import InputError
+from evictd_core.units import format_size, parse_count, parse_duration, parse_size
+from evictd_proto.v1 import operator_pb2 as operator
+
+
+@click.command()
+@click.argument("table", required=False)
+@click.option("--tbe", metavar="NAME", help="Evict from every table of this TBE, instead of from one TABLE.")
+@click.option("--keep", metavar="N", help="The IDs to keep.  [default: each table's keep limit]")
+@click.option("--dry-run", is_flag=True, help="Only show what would happen.")
+@click.option("--wait", is_flag=True, help="Wait until every shard has answered; exit 1 unless all obeyed.")
+@click.option("--timeout", metavar="TIME", default="60s", show_default=True, help="How long --wait waits.")
+@json_option
+@with_client
+def evict(
+    client: Client,
+    table: str | None,
+    tbe: str | None,
+    keep: str | None,
+    dry_run: bool,
+    wait: bool,
+    timeout: str,
+    as_json: bool,
+) -> None:
+    """Evict from a table or a TBE now.
+
+    Workers carry it out at their next step. It is done once, and sets no standing limit.
+    """
+    if (table is None) == (tbe is None):
+        raise InputError("name either a TABLE or a --tbe")
+    deadline = time.monotonic() + parse_duration(timeout)
+    limit = None if keep is None else parse_count(keep, minimum=0)
+    answer = client.call(operator.EvictRequest(table=table, tbe=tbe, keep=limit, dry_run=dry_run))
+    decision = answer.decision if answer.HasField("decision") else None
+    while wait and decision and decision.state == "pending" and time.monotonic() < deadline:
+        time.sleep(0.05)
+        found = client.history(decision_id=decision.id)
+        if not found:
+            raise InputError(f"the daemon no longer knows decision {decision.id}; it may have restarted")
+        decision = found[0]
+    if as_json:
+        print_json({"decision": decision and as_document(decision)})
+    elif decision:
+        console().print(*describe(decision), sep="\n")
+    else:
+        click.echo("Nothing to evict: each shard is within that limit, or is still busy with a command.")
+    if wait and decision and not dry_run and (problem := _problem(decision, timeout)):
+        click.echo(f"evictd: {problem}", err=True)
+        raise click.exceptions.Exit(1)
+
+
+def _problem(decision: operator.Decision, timeout: str) -> str | None:
+    if decision.state == "pending":
+        return f"not every shard has answered after {timeout}; the command stands"
+    if decision.state != "done":
+        return f"the eviction ended as {decision.state}"
+    return None
+
+
+@click.command()
+@json_option
+@with_client
+def pause(client: Client, as_json: bool) -> None:
+    """Stop the rule's triggers; the ceiling still holds."""
+    answer = client.call(operator.SetPausedRequest(paused=True))
+    _confirm(
+        "Paused. Tables may grow to the ceiling; full workers then evict by themselves.",
+        answer.stored,
+        as_json,
+    )
+
+
+@click.command()
+@json_option
+@with_client
+def resume(client: Client, as_json: bool) -> None:
+    """Undo a pause."""
+    _confirm("Resumed.", client.call(operator.SetPausedRequest(paused=False)).stored, as_json)
+
+
+@click.command("set-target")
+@click.argument("size", required=False)
+@click.option("--clear", is_flag=True, help="Return to the configured target.")
+@json_option
+@with_client
+def set_target(client: Client, size: str | None, clear: bool, as_json: bool) -> None:
+    """Override the memory target, such as with 8GiB.
+
+    The ceiling keeps its ratio to the target.
+    """
+    if clear == (size is not None):
+        raise InputError("give either a SIZE, such as 8GiB, or --clear")
+    answer = client.call(operator.SetTargetRequest(memory_target=None if clear else parse_size(size)))
+    status = client.status(limit=1)
+    sizes = map(format_size, (status.memory_target, status.ceiling, status.bytes))
+    _confirm(
+        "The target is {}, and the ceiling {}. The tables hold {}.".format(*sizes), answer.stored, as_json
+    )
+
+
+@click.command("clear-overrides")
+@json_option
+@with_client
+def clear_overrides(client: Client, as_json: bool) -> None:
+    """Undo both set-target and pause."""
+    _confirm("Overrides cleared.", client.call(operator.ClearOverridesRequest()).stored, as_json)
+
+
+@click.command("remove-rank")
+@click.argument("rank", type=click.IntRange(0, 2**31))
+@json_option
+@with_client
+def remove_rank(client: Client, rank: int, as_json: bool) -> None:
+    """Declare a silent or missing rank dead.
+
+    Its rows stop counting, and its allowance goes to the others. Be sure that its process is gone: if it is
+    only cut off, its memory is outside the ceiling until it returns.
+    """
+    client.call(operator.RemoveRankRequest(rank=rank))
+    if as_json:
+        print_json({"removed": rank})
+    else:
+        click.echo(f"Rank {rank} removed.")
+
+
+def _confirm(message: str, stored: bool, as_json: bool) -> None:
+    if as_json:
+        print_json({"stored": stored})
+        return
+    click.echo(message)
+    if not stored:
+        click.echo(
+            "evictd: this will not survive a restart; give the daemon a writable --state-file", err=True
+        )

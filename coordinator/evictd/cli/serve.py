@@ -1,0 +1,65 @@
+"""`evictd serve`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from evictd.config import load_config
+
+
+@click.command()
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar="EVICTD_CONFIG",
+    help="A TOML file. It is reloaded when it changes.",
+)
+@click.option("--memory-target", metavar="SIZE", help="The job's budget, such as 10GiB, or auto.")
+@click.option("--ceiling", metavar="SIZE", help="The hard line.  [default: 1.1 times the target]")
+@click.option("--listen", metavar="ADDRESS", help="HOST:PORT or unix:PATH.  [default: 127.0.0.1:7451]")
+@click.option(
+    "--metrics-listen",
+    metavar="ADDRESS",
+    help="For /metrics, /healthz and /readyz.  [default: 127.0.0.1:9451]",
+)
+@click.option("--scope", metavar="job|rank", help="Judge the job as a whole, or each rank alone.")
+@click.option(
+    "--victims", metavar="over_trigger|over_keep", help="Which tables of a TBE that fired are evicted."
+)
+@click.option("--split", metavar="thresholds|adaptive", help="How the target is split over the tables.")
+@click.option("--every-steps", metavar="N", help="Also trim every table to its keep limit every N steps.")
+@click.option(
+    "--cooldown", metavar="TIME", help="Leave a TBE alone for this long after a decision, such as 30s."
+)
+@click.option(
+    "--reserved", metavar="FRACTION", help="The part of a host's memory that is not usable.  [default: 0.15]"
+)
+@click.option("--min-free", metavar="FRACTION", help="Evict when a host has less free.  [default: 0.05]")
+@click.option("--observe", is_flag=True, help="Decide, log and export, but command and limit nothing.")
+@click.option("--job", metavar="NAME", help="Serve only this job.  [default: the first to connect]")
+@click.option(
+    "--state-file", metavar="FILE", help="Where overrides are stored.  [default: in ~/.local/state/evictd]"
+)
+@click.option("--tls-cert", metavar="FILE", help="The daemon's certificate, in PEM.")
+@click.option("--tls-key", metavar="FILE", help="Its key.")
+@click.option("--tls-client-ca", metavar="FILE", help="Require client certificates from this authority.")
+@click.option("--token-file", metavar="FILE", help="Require this token of workers and readers.")
+@click.option(
+    "--operator-token-file", metavar="FILE", help="Require this token for calls that change anything."
+)
+@click.option("--insecure", is_flag=True, help="Listen beyond loopback without TLS and authentication.")
+@click.option(
+    "--log-format", metavar="auto|json|text", help="auto is text on a terminal, and JSON elsewhere."
+)
+def serve(config: Path | None, **flags: str | bool | None) -> None:
+    """Run the coordinator.
+
+    Workers declare their own tables, so --memory-target is all that it needs. Each flag is also a key in the
+    config file and a variable such as EVICTD_MEMORY_TARGET. Flags override the environment, which overrides
+    the file.
+    """
+    from evictd.daemon import serve as daemon
+
+    given = {key: value for key, value in flags.items() if value is not False}
+    daemon.serve(lambda: load_config(config, given, os.environ), config)

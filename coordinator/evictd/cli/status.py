@@ -1,0 +1,204 @@
+"""`evictd status`: the live job, once or as a view that refreshes."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from evictd.cli.connecting import with_client
+from evictd.cli.output import bar, console, grid, json_option, print_json
+from evictd.client import Client, as_document
+from evictd_core.errors import InputError, printable
+from evictd_core.units import format_size
+from evictd_proto.v1 import operator_pb2 as operator
+
+Status = operator.GetStatusResponse
+_Row = tuple[tuple[float, ...], Sequence[str | Text]]
+"""Its urgency, for when not all can be shown, and its cells."""
+_MOST_ROWS = 24
+_NAME_WIDTH = 18
+
+
+@click.command()
+@click.option(
+    "--watch", "-w", is_flag=True, help="Refresh every second, fitted to the terminal, until Ctrl-C."
+)
+@click.option(
+    "--all", "everything", is_flag=True, help="List every table, rank and host, not only the fullest."
+)
+@json_option
+@with_client
+def status(client: Client, watch: bool, everything: bool, as_json: bool) -> None:
+    """Show the job's memory, tables, ranks and hosts."""
+    screen = console()
+    if watch and as_json:
+        raise InputError("--watch is for a terminal, and cannot be used with --json")
+    if as_json:
+        print_json(as_document(client.status()))
+    elif watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(client, screen)
+    else:
+        screen.print(
+            render(client.status(0 if everything else _MOST_ROWS), None if everything else _MOST_ROWS)
+        )
+
+
+def _watch(client: Client, screen: Console) -> None:
+    view = fit(client.status(_MOST_ROWS), screen)  # a wrong address fails here, before the screen is taken
+    with Live(view, console=screen, screen=screen.is_terminal, auto_refresh=False) as live:
+        while True:
+            if not screen.is_terminal:
+                screen.print(view, "")
+            time.sleep(1)
+            try:
+                view = fit(client.status(_MOST_ROWS), screen)
+            except InputError as error:
+                view = Text(printable(f"{error} Still trying."), "red")
+            live.update(view, refresh=True)
+
+
+def fit(status: Status, screen: Console) -> RenderableType:
+    """The fullest view that the screen has the height for."""
+    for rows in (_MOST_ROWS, 16, 12, 9, 7, 5, 4, 3, 2, 1):
+        view = render(status, rows, compact=True)
+        if len(screen.render_lines(view, pad=False)) <= screen.height:
+            break
+    return view
+
+
+@dataclass
+class _Listing:
+    headers: Sequence[str]
+    rows: list[_Row]
+    total: int
+    names: int = 1
+
+
+def render(status: Status, most_rows: int | None, *, compact: bool = False) -> RenderableType:
+    parts: list[RenderableType] = list(_summary(status, compact))
+    for make in (_tbes, _tables, _ranks, _hosts):
+        listing = make(status)
+        rows, headers = listing.rows, list(listing.headers)
+        limit = most_rows and (max(1, most_rows // 2) if compact and make is not _tables else most_rows)
+        if limit and listing.total > limit:
+            rows = sorted(rows, key=lambda row: row[0], reverse=True)[:limit]
+            headers[0] += f" ({limit} of {listing.total:,})"
+        if rows:
+            table = grid(headers, (cells for _, cells in rows), names=listing.names)
+            if compact:
+                table.box, table.header_style = None, "bold underline"
+            parts += ["", table]
+    return Group(*parts)
+
+
+def _summary(status: Status, compact: bool) -> Iterator[Text]:
+    ranks = [
+        f"{status.ranks[state]:,} {state}"
+        for state in ("live", "silent", "missing", "left")
+        if status.ranks[state]
+    ]
+    job = f"Job {_name(status.job)}" if status.job else "Job"
+    yield Text(f"{job}: ranks {', '.join(ranks)}" if ranks else "No worker has connected yet.", "bold")
+    sizes = map(format_size, (status.bytes, status.memory_target, status.ceiling, status.peak_bytes))
+    yield bar(status.bytes, status.memory_target) + Text("  {} of {}; ceiling {}, peak {}".format(*sizes))
+    notes = ["target set by an operator"] * bool(status.overrides.memory_target) + [
+        "paused"
+    ] * status.overrides.paused
+    if notes:
+        yield Text(f"Overrides: {', '.join(notes)} (undo with clear-overrides)", "yellow")
+    if status.observing:
+        yield Text("Observing: nothing is commanded or limited.", "yellow")
+    if status.scope == "rank":
+        yield Text("Each rank is judged alone; the figures below are sums over ranks.")
+    for warning in status.warnings[: 3 if compact else None]:
+        yield Text(printable(warning), "red", no_wrap=compact, overflow="ellipsis" if compact else None)
+
+
+def _tbes(status: Status) -> _Listing:
+    rows: list[_Row] = []
+    for name, tbe in sorted(status.tbes.items()):
+        nearest = max(tbe.bytes / max(1, tbe.share), tbe.ids / tbe.trigger_count if tbe.trigger_count else 0)
+        cells: list[str | Text] = [
+            _name(name),
+            _count(tbe.ids),
+            _count(tbe.trigger_count, "-"),
+            format_size(tbe.bytes),
+        ]
+        rows.append(((nearest,), [*cells, format_size(tbe.share), bar(nearest, 1)]))
+    return _Listing(("TBE", "IDs", "trigger", "bytes", "share", "to a trigger"), rows, len(rows))
+
+
+def _tables(status: Status) -> _Listing:
+    rows: list[_Row] = []
+    for name, table in sorted(status.tables.items(), key=lambda item: (item[1].tbe, item[0])):
+        trigger = _count(table.trigger_count, "-")
+        if table.trigger_count_per_rank and table.shards > 1:
+            trigger = f"{table.shards}×{_count(table.trigger_count_per_rank)}"
+        fill = bar(table.bytes, table.share, 6) if table.evictable else Text("unevictable")
+        missed = f"{table.misses / table.lookups:.1%}" if table.lookups else "-"
+        cells: list[str | Text] = [
+            _name(name),
+            _count(table.ids),
+            trigger,
+            format_size(table.share),
+            fill,
+            _count(table.evicted),
+            missed,
+        ]
+        rows.append(((table.evictable, table.bytes / max(1, table.share)), cells))
+    return _Listing(("table", "IDs", "trigger", "share", "of share", "evicted", "missed"), rows, len(rows))
+
+
+def _ranks(status: Status) -> _Listing:
+    rows: list[_Row] = []
+    for worker in status.workers:
+        silent = worker.state != "live"
+        state = Text(f"silent {worker.seconds_since_report:,.0f}s", "red") if silent else Text("live")
+        state = Text("full", "yellow") if worker.full and not silent else state
+        allowance = (
+            bar(worker.charged_bytes, worker.allowance_bytes, 6) if worker.allowance_bytes else Text("-")
+        )
+        usage = max(tier.usage for tier in worker.memory.values())
+        cells: list[str | Text] = [
+            str(worker.rank),
+            _name(worker.host, 12),
+            state,
+            _count(worker.step),
+            format_size(worker.bytes),
+        ]
+        rows.append(((silent, worker.full, worker.charged_bytes), [*cells, allowance, f"{usage:.0%}"]))
+    headers = ("rank", "host", "state", "step", "bytes", "allowance", "memory")
+    return _Listing(headers, rows, status.ranks["live"] + status.ranks["silent"], names=3)
+
+
+def _hosts(status: Status) -> _Listing:
+    rows: list[_Row] = []
+    for host in status.hosts:
+        for name, tier in sorted(host.memory.items()):
+            sizes = (tier.dynamic_bytes, tier.static_bytes, tier.dense_bytes, tier.kjt_bytes)
+            usage = bar(tier.usage, 1, 6) if tier.usable_bytes else Text("-")
+            rows.append(
+                ((tier.usage,), [f"{_name(host.name, 12)} {name.upper()}", *map(format_size, sizes), usage])
+            )
+    unlisted = status.host_count - len(status.hosts)
+    total = len(rows) + unlisted * len(rows) // max(1, len(status.hosts))
+    return _Listing(("host", "dynamic", "static", "dense", "KJT", "of usable"), rows, total)
+
+
+def _name(name: str, width: int = _NAME_WIDTH) -> str:
+    """Long names tend to differ at their ends, so the middle goes."""
+    name = printable(name)
+    return name if len(name) <= width else f"{name[: width // 2 - 1]}…{name[-(width // 2) :]}"
+
+
+def _count(count: int, zero: str = "0") -> str:
+    for size, unit in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return f"{count:,}" if count else zero

@@ -1,0 +1,1 @@
+"""The shell around the state machine: gRPC, HTTP, files, signals and the clock."""

@@ -1,0 +1,105 @@
+"""The operator's calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from evictd.daemon.access import Context, Tokens
+from evictd.daemon.pump import Pump
+from evictd.daemon.state_file import write_overrides
+from evictd.job.checks import Refusal, malformed
+from evictd.job.machine import CoordinatorMachine
+from evictd.job.status import snapshot
+from evictd_core.units import LARGEST
+from evictd_proto.v1 import operator_pb2 as operator
+
+_DESCRIPTOR = operator.DESCRIPTOR.services_by_name["OperatorService"]
+SERVICE = _DESCRIPTOR.full_name
+
+
+class Operators:
+    """Each method is named for the call that it answers."""
+
+    def __init__(
+        self, machine: CoordinatorMachine, pump: Pump, tokens: Tokens, state_file: Path | None
+    ) -> None:
+        self._machine, self._pump, self._tokens, self._state_file = machine, pump, tokens, state_file
+        self._now = asyncio.get_running_loop().time
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            method.name: grpc.unary_unary_rpc_method_handler(
+                self._guarded(method.name, method.input_type.name)
+            )
+            for method in _DESCRIPTOR.methods
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    def GetStatus(self, request: operator.GetStatusRequest) -> operator.GetStatusResponse:
+        return snapshot(self._machine.job, self._now(), request.limit)
+
+    def GetHistory(self, request: operator.GetHistoryRequest) -> operator.GetHistoryResponse:
+        decisions = [
+            decision
+            for decision in self._machine.journal.decisions
+            if request.id in (0, decision.id) and (not request.table or request.table in decision.victims)
+        ]
+        return operator.GetHistoryResponse(decisions=decisions[-request.limit :])
+
+    def Evict(self, request: operator.EvictRequest) -> operator.EvictResponse:
+        return operator.EvictResponse(decision=self._machine.evict(request, self._now()))
+
+    def SetPaused(self, request: operator.SetPausedRequest) -> operator.SetPausedResponse:
+        stored = self._override(self._machine.overrides.memory_target or None, paused=request.paused)
+        return operator.SetPausedResponse(stored=stored)
+
+    def SetTarget(self, request: operator.SetTargetRequest) -> operator.SetTargetResponse:
+        if request.HasField("memory_target") and not 0 < request.memory_target <= LARGEST:
+            raise malformed(f"a memory target is from 1 to 2^53 bytes, not {request.memory_target}")
+        stored = self._override(request.memory_target or None, paused=self._machine.overrides.paused)
+        return operator.SetTargetResponse(stored=stored)
+
+    def ClearOverrides(self, _request: operator.ClearOverridesRequest) -> operator.ClearOverridesResponse:
+        return operator.ClearOverridesResponse(stored=self._override(None, paused=False))
+
+    def RemoveRank(self, request: operator.RemoveRankRequest) -> operator.RemoveRankResponse:
+        self._machine.remove_rank(request.rank, self._now())
+        return operator.RemoveRankResponse()
+
+    def _override(self, memory_target: int | None, *, paused: bool) -> bool:
+        """A full disk must not stop an operator from stepping in, so the change holds even if it is not stored."""
+        overrides = operator.Overrides(memory_target=memory_target, paused=paused)
+        self._machine.override(overrides)
+        self._machine.journal.info("overridden", memory_target=memory_target, paused=paused)
+        if self._state_file is None:
+            return False
+        try:
+            write_overrides(self._state_file, overrides)
+        except OSError as error:
+            self._machine.journal.warn("state_not_stored", file=str(self._state_file), cause=error.strerror)
+            return False
+        return True
+
+    def _guarded(self, name: str, request_type: str) -> Callable[[bytes, Context], Awaitable[bytes]]:
+        answer: Callable[[Any], Message] = getattr(self, name)
+
+        async def call(data: bytes, context: Context) -> bytes:
+            try:
+                try:
+                    request = getattr(operator, request_type).FromString(data)
+                except DecodeError:
+                    raise malformed(f"the message is no {request_type}") from None
+                reads = name.startswith("Get") or getattr(request, "dry_run", False)
+                self._tokens.check(context, changes=not reads)
+                return answer(request).SerializeToString()
+            except Refusal as refusal:
+                code, reason = refusal.code, str(refusal)
+            finally:
+                self._pump.run()
+            return await context.abort(code, reason)
+
+        return call

@@ -1,0 +1,119 @@
+"""The daemon, from its start to its clean stop."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from evictd.config import Config
+from evictd.daemon import operators, pump
+from evictd.daemon.access import Tokens, listen
+from evictd.daemon.logs import log, set_up_logging
+from evictd.daemon.metrics import Reading
+from evictd.daemon.reloading import Reloader, content_of
+from evictd.daemon.state_file import read_overrides, state_path
+from evictd.daemon.web import WebServer
+from evictd.job.checks import MAX_MESSAGE_BYTES, MAX_WORKERS
+from evictd.job.machine import CoordinatorMachine
+from evictd.job.status import VERSION
+
+SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.server.max_pending_requests", MAX_WORKERS),  # a whole job connects at once
+    ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_WORKERS),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),  # faster than workers ping, or they earn a GOAWAY
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+)
+
+
+def serve(load: Callable[[], Config], config_path: Path | None) -> None:
+    """Run until SIGTERM or SIGINT. `load` reads the settings, now and at each reload."""
+    content = content_of(config_path)
+    config = load()
+    set_up_logging(config.log_format)
+    _tune_process()
+    asyncio.run(_serve(config, load, config_path, content))
+
+
+def _tune_process() -> None:
+    # Each worker takes a file descriptor, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # A scrape holds the interpreter for a whole switch interval each time the event loop wants it back.
+    sys.setswitchinterval(0.0005)
+    # A full collection walks every stream's objects and stalls commands; make them rare.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+
+
+async def _serve(
+    config: Config, load: Callable[[], Config], config_path: Path | None, content: bytes | None
+) -> None:
+    loop = asyncio.get_running_loop()
+    tokens, state_file = Tokens(config), state_path(config)
+    machine = CoordinatorMachine(config, loop.time(), log=log, epoch=time.time() - loop.time())
+    machine.override(overrides := read_overrides(state_file))
+    streams = pump.Pump(machine, tokens)
+    reloader = Reloader(load, machine, streams, tokens)
+
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, reloader.reload)
+
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    calls = operators.Operators(machine, streams, tokens, state_file)
+    server.add_generic_rpc_handlers((streams.handler(), calls.handler()))
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    for service in (pump.SERVICE, operators.SERVICE):
+        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+    services = (pump.SERVICE, operators.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(services, server)
+
+    address = listen(server, config)
+    await server.start()
+    try:
+        web = WebServer(
+            config.metrics_listen,
+            lambda: Reading.of(machine, loop.time(), config_is_loaded=reloader.succeeded),
+        )
+        watching = asyncio.create_task(reloader.watch(config_path, content))
+        streams.run()
+        web.ready = True
+        journal = machine.journal
+        journal.info(
+            "listening",
+            address=address,
+            metrics=web.address,
+            memory_target=config.memory_target,
+            version=VERSION,
+        )
+        if overrides.memory_target or overrides.paused:
+            target = overrides.memory_target or None
+            journal.warn(
+                "overrides_restored", memory_target=target, paused=overrides.paused, file=str(state_file)
+            )
+
+        await stopping.wait()
+        journal.info("stopping")
+        web.ready = False
+        watching.cancel()
+        await checks.enter_graceful_shutdown()
+        streams.stop()
+    finally:
+        await server.stop(grace=1)

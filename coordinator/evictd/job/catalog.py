@@ -1,0 +1,216 @@
+"""The job's tables, as its ranks have declared them and the config has overridden them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evictd.config import Config
+from evictd.job.checks import MAX_SHARDS, MAX_TABLES, check_limit, check_plausible, conflict
+from evictd_core.division import Counts
+from evictd_core.errors import InputError
+from evictd_core.rule import TableRule, check_trigger_counts
+from evictd_proto.v1 import coordinator_pb2 as pb
+
+Index = NDArray[np.intp]
+
+
+class Definition(NamedTuple):
+    """What every rank must say alike about a table."""
+
+    tbe: str
+    trigger_count: int
+    keep_count: int
+    counts_per_rank: bool
+    evictable: bool
+    shards: int
+    blocks: int
+    replicas: int
+
+
+class BlockSize(NamedTuple):
+    """What every rank that holds the same columns must say alike."""
+
+    row_bytes: int
+    fixed_bytes: int
+
+
+class Declaration(NamedTuple):
+    """One table in one hello."""
+
+    name: str
+    definition: Definition
+    size: BlockSize
+    shard: int
+    block: int
+    replica: int
+
+    @property
+    def seat(self) -> int:
+        """A number for this part of the table. The copies of one row shard sit side by side."""
+        return (self.shard * self.definition.blocks + self.block) * self.definition.replicas + self.replica
+
+
+@dataclass(eq=False)
+class Table:
+    name: str
+    column: int
+    """Where its figures are in the arrays of `Shards`."""
+    definition: Definition
+    blocks: dict[int, BlockSize] = field(default_factory=dict)
+
+    @property
+    def copies(self) -> int:
+        return self.definition.blocks * self.definition.replicas
+
+    @property
+    def size(self) -> BlockSize:
+        """Of one row shard, over all its columns."""
+        return BlockSize(*map(sum, zip(*self.blocks.values(), strict=True)))
+
+    def thresholds(self, config: Config) -> tuple[int | None, int | None, bool]:
+        """The trigger count and keep count in force, and whether they are for each rank."""
+        declared, override = self.definition, config.table(self.name)
+        if override and override.trigger_count:
+            return override.trigger_count, override.keep_count, override.counts_per_rank
+        trigger, keep = declared.trigger_count, declared.keep_count
+        if override and override.keep_count:
+            keep = override.keep_count
+            if override.counts_per_rank != declared.counts_per_rank:
+                raise InputError(
+                    f"table {self.name!r}: the config's keep count and the workers' trigger count are not "
+                    "both for each rank; set both counts in the config"
+                )
+            if keep > trigger:
+                raise InputError(
+                    f"table {self.name!r}: the config's keep count {keep} is above the workers' "
+                    f"trigger count {trigger or None}"
+                )
+        return trigger or None, keep or None, declared.counts_per_rank
+
+    def rule(self, config: Config, size: BlockSize, *, whole: bool) -> TableRule:
+        """The table as the rule sees it: the whole of it, or the part on one rank."""
+        trigger, keep, per_rank = self.thresholds(config)
+        factor = self.definition.shards if whole and (per_rank or config.scope == "rank") else 1
+        return TableRule(
+            name=self.name,
+            tbe=self.definition.tbe,
+            trigger_count=trigger and trigger * factor,
+            keep_count=keep and keep * factor,
+            row_bytes=size.row_bytes,
+            fixed_bytes=size.fixed_bytes,
+            evictable=self.definition.evictable,
+        )
+
+
+class Holding:
+    """The parts of tables that one worker holds, as arrays in the order of its hello."""
+
+    __slots__ = (
+        "at",
+        "columns",
+        "fixed_bytes",
+        "has_copies",
+        "most_replicas",
+        "replicas",
+        "row_bytes",
+        "seats",
+    )
+
+    def __init__(self, declarations: list[Declaration], columns: list[int]) -> None:
+        self.columns: Index = np.array(columns, np.intp)
+        self.at: tuple[Index, Index] = np.array([d.shard for d in declarations], np.intp), self.columns
+        self.seats: Index = np.array([d.seat for d in declarations], np.intp)
+        self.row_bytes = np.array([d.size.row_bytes for d in declarations], np.float64)
+        self.fixed_bytes = np.array([d.size.fixed_bytes for d in declarations], np.float64)
+        self.replicas = np.array([d.definition.replicas for d in declarations], np.int32)
+        self.most_replicas = int(self.replicas.max(initial=1))
+        self.has_copies = any(d.definition.blocks * d.definition.replicas > 1 for d in declarations)
+
+    def same_as(self, other: "Holding") -> bool:
+        return np.array_equal(self.columns, other.columns) and np.array_equal(self.seats, other.seats)
+
+    def measure(self, report: pb.Report) -> tuple[Counts, int, int]:
+        """A report's counts, their bytes, and the part of those that is charged to the worker."""
+        ids = np.array(report.ids[:], np.float64)  # as floats, absurd counts cannot overflow
+        sizes = ids * self.row_bytes + self.fixed_bytes
+        total = float(sizes.sum())
+        check_plausible("the size of the rank's tables in bytes", total)
+        charged = np.ceil(sizes / self.replicas).sum() if self.most_replicas > 1 else total
+        return ids.astype(np.int64), int(total), int(charged)
+
+
+def declarations_in(hello: pb.Hello) -> list[Declaration]:
+    own_row_shard = pb.Placement(shard=hello.rank, shards=hello.world_size)
+    declarations = []
+    for tbe in hello.tbes:
+        for table in tbe.tables:
+            part = table.placement if table.HasField("placement") else own_row_shard
+            definition = Definition(
+                tbe.name,
+                table.trigger_count,
+                table.keep_count,
+                table.counts_per_rank,
+                not table.not_evictable,
+                part.shards or 1,
+                part.blocks or 1,
+                part.replicas or 1,
+            )
+            size = BlockSize(table.row_bytes, table.fixed_bytes)
+            declarations.append(
+                Declaration(table.name, definition, size, part.shard, part.block, part.replica)
+            )
+    return declarations
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.tables: list[Table] = []
+        self.by_name: dict[str, Table] = {}
+
+    def holding(self, hello: pb.Hello, declarations: list[Declaration], config: Config) -> Holding:
+        """Check a hello against the other ranks' and the config. Nothing changes until `add`."""
+        new: list[Table] = []
+        columns = []
+        for declared in declarations:
+            table = self.by_name.get(declared.name)
+            if table is None:
+                table = Table(declared.name, len(self.tables) + len(new), declared.definition)
+                new.append(table)
+            _check_agreement(hello.rank, declared.name, declared.definition, table.definition)
+            size = table.blocks.get(declared.block, declared.size)
+            _check_agreement(hello.rank, declared.name, declared.size, size)
+            columns.append(table.column)
+        if new:
+            check_limit("the number of tables in the job", len(self.tables) + len(new), MAX_TABLES)
+            check_limit("ranks times tables", hello.world_size * (len(self.tables) + len(new)), MAX_SHARDS)
+            try:
+                check_thresholds([*self.tables, *new], config)
+            except InputError as error:
+                raise conflict(str(error)) from None
+        return Holding(declarations, columns)
+
+    def add(self, declarations: list[Declaration]) -> None:
+        for declared in declarations:
+            if declared.name not in self.by_name:
+                self.by_name[declared.name] = Table(declared.name, len(self.tables), declared.definition)
+                self.tables.append(self.by_name[declared.name])
+            self.by_name[declared.name].blocks[declared.block] = declared.size
+
+
+def check_thresholds(tables: Iterable[Table], config: Config) -> None:
+    check_trigger_counts(table.rule(config, BlockSize(0, 0), whole=True) for table in tables)
+
+
+def _check_agreement(
+    rank: int, table: str, mine: Definition | BlockSize, theirs: Definition | BlockSize
+) -> None:
+    if mine != theirs:
+        differences = (
+            f"{key} is {one!r} on rank {rank} but {other!r} on earlier ranks"
+            for key, one, other in zip(mine._fields, mine, theirs, strict=True)
+            if one != other
+        )
+        raise conflict(f"ranks disagree about table {table!r}: {'; '.join(differences)}")

@@ -1,0 +1,157 @@
+"""The limits on what a peer may send, and the checks that hold a message to them."""
+
+from collections.abc import Sequence
+
+from grpc import StatusCode
+
+from evictd_core.tables import AGE_BOUNDS, MAX_NAME_LENGTH
+from evictd_core.units import LARGEST
+from evictd_proto.channel import PROTOCOL
+from evictd_proto.v1 import coordinator_pb2 as pb
+
+MAX_WORKERS = 65_536
+MAX_TABLES = 4_096
+MAX_SHARDS = 2**24
+"""Ranks times tables."""
+MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_WORKER_BYTES = 2**46
+"""64 TiB on one rank. Sums over all ranks then fit 64 bits."""
+MAX_REPORTS_PER_SECOND = 2_000
+MAX_EVICTIONS_IN_REPORT = 2 * MAX_TABLES
+HELLO_TIMEOUT = 10.0
+
+
+class Refusal(Exception):
+    """Ends one stream or call, with a status that says why."""
+
+    def __init__(self, code: StatusCode, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def malformed(reason: str) -> Refusal:
+    return Refusal(StatusCode.INVALID_ARGUMENT, reason)
+
+
+def conflict(reason: str) -> Refusal:
+    return Refusal(StatusCode.FAILED_PRECONDITION, reason)
+
+
+def check_limit(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{what} is {value:,}, and the limit is {limit:,}")
+
+
+def check_plausible(what: str, value: float, limit: int = MAX_WORKER_BYTES) -> None:
+    if value > limit:
+        raise malformed(f"{what} is {value:,.0f}, which is absurd; the limit is {limit:,}")
+
+
+def check_hello(hello: pb.Hello) -> None:
+    """Everything that can be checked without knowing the job."""
+    if hello.protocol > PROTOCOL:
+        reason = f"the worker speaks protocol {hello.protocol} and this daemon {PROTOCOL}; upgrade the daemon"
+        raise Refusal(StatusCode.UNIMPLEMENTED, reason)
+    if hello.protocol == 0:
+        raise malformed(f"the hello names no protocol; set it to {PROTOCOL}")
+    check_limit("the world size", hello.world_size, MAX_WORKERS)
+    if hello.rank >= hello.world_size:
+        raise malformed(f"rank {hello.rank} does not exist in a world of {hello.world_size}")
+    _check_name("job", hello.job, required=False)
+    _check_name("host", hello.host, required=False)
+    _check_name("incarnation", hello.incarnation)
+    check_plausible("last_command_id", hello.last_command_id, LARGEST)
+    for tier in (hello.footprint.ddr, hello.footprint.hbm):
+        check_plausible("the footprint", tier.static_bytes + tier.dense_bytes + tier.kjt_bytes)
+    check_plausible("hbm_total_bytes", hello.footprint.hbm_total_bytes)
+
+    check_limit("the number of TBEs", len(hello.tbes), MAX_TABLES)
+    table_count = sum(len(tbe.tables) for tbe in hello.tbes)
+    check_limit("the number of tables", table_count, MAX_TABLES)
+    names = set()
+    for tbe in hello.tbes:
+        _check_name("TBE", tbe.name)
+        for table in tbe.tables:
+            _check_table(table, hello.world_size)
+            if table.name in names:
+                raise malformed(f"table {table.name!r} is declared twice; table names are unique in a job")
+            names.add(table.name)
+    if len(hello.report.ids) != table_count:
+        raise malformed(f"the hello declares {table_count} tables but has {len(hello.report.ids)} counts")
+    check_report(hello.report, table_count)
+
+
+def check_report(report: pb.Report, table_count: int) -> None:
+    """All but the size of the counts, which is checked where they are multiplied out."""
+    if len(report.ids) not in (0, table_count):
+        raise malformed(f"the report has {len(report.ids)} counts for {table_count} tables")
+    largest = max(report.step, report.allowance_bytes, report.demand_bytes, report.needs_bytes)
+    check_plausible("a figure in the report", max(largest, report.host_memory.total_bytes), LARGEST)
+    if evictions := report.evictions:
+        check_limit("the number of evictions in a report", len(evictions), MAX_EVICTIONS_IN_REPORT)
+        for eviction in evictions:
+            if not len(eviction.tables) == len(eviction.freed_ids) == len(eviction.left_ids):
+                raise malformed("an eviction's tables, freed_ids and left_ids differ in length")
+            _check_table_numbers(eviction.tables, table_count)
+            check_plausible("an eviction's count", max([0, *eviction.freed_ids, *eviction.left_ids]), 2**36)
+    if all_stats := report.stats:
+        _check_table_numbers([stats.table for stats in all_stats], table_count)
+        for stats in all_stats:
+            if len(stats.age_buckets) not in (0, len(AGE_BOUNDS) + 1):
+                raise malformed(f"age_buckets has {len(stats.age_buckets)} counts, not {len(AGE_BOUNDS) + 1}")
+            check_plausible(
+                "a table's stats", max(stats.lookups, stats.misses, stats.turned_away, stats.returns)
+            )
+
+
+def _check_name(kind: str, name: str, *, required: bool = True) -> None:
+    if len(name) > MAX_NAME_LENGTH:
+        check_limit(f"the length of the {kind} name {name[:20]!r}...", len(name), MAX_NAME_LENGTH)
+    if required and not name:
+        raise malformed(f"the {kind} name is empty")
+
+
+def _check_table(table: pb.Table, world_size: int) -> None:
+    _check_name("table", table.name)
+    if not 1 <= table.row_bytes <= 2**24:
+        raise malformed(f"table {table.name!r} has row_bytes {table.row_bytes}; allowed: 1 to 2^24")
+    if max(table.fixed_bytes, table.trigger_count) > MAX_WORKER_BYTES:
+        raise malformed(f"table {table.name!r} has an absurd fixed_bytes or trigger_count; the limit is 2^46")
+    if table.keep_count > table.trigger_count:
+        raise malformed(
+            f"table {table.name!r} has keep_count {table.keep_count} above trigger_count {table.trigger_count}"
+        )
+    if table.HasField("placement"):
+        part = table.placement
+        shards, blocks, replicas = part.shards or 1, part.blocks or 1, part.replicas or 1
+        exists = part.shard < shards and part.block < blocks and part.replica < replicas
+        if not exists or shards * blocks * replicas > world_size:
+            raise malformed(
+                f"table {table.name!r}: shard {part.shard} of {shards}, block {part.block} of {blocks} and "
+                f"replica {part.replica} of {replicas} do not fit a world of {world_size}"
+            )
+
+
+def _check_table_numbers(numbers: Sequence[int], table_count: int) -> None:
+    if numbers and max(numbers) >= table_count:
+        raise malformed(f"unknown table number {max(numbers)}; the hello declared {table_count} tables")
+    if len(set(numbers)) < len(numbers):
+        raise malformed("a table number is repeated")
+
+
+class RateLimit:
+    """A token bucket, deep enough for the backlog that builds up while the daemon is stopped."""
+
+    __slots__ = ("_refilled", "_tokens")
+    _DEPTH = 5.0 * MAX_REPORTS_PER_SECOND
+
+    def __init__(self, now: float) -> None:
+        self._tokens = self._DEPTH
+        self._refilled = now
+
+    def spend(self, now: float) -> None:
+        self._tokens = min(self._DEPTH, self._tokens + (now - self._refilled) * MAX_REPORTS_PER_SECOND) - 1
+        self._refilled = now
+        if self._tokens < 0:
+            reason = f"more than {MAX_REPORTS_PER_SECOND:,} reports a second; follow the pace"
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, reason)

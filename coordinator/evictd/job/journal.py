@@ -1,0 +1,122 @@
+"""The record of what happened: decisions for `history`, totals for `/metrics`, events for the log."""
+
+import bisect
+import logging
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from evictd_core.tables import AGE_BOUNDS
+from evictd_proto.v1 import coordinator_pb2 as pb
+from evictd_proto.v1 import operator_pb2 as operator
+
+HISTORY_LENGTH = 1000
+LATENCY_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+
+Log = Callable[[int, str, Mapping[str, object]], None]
+"""Takes a level of the logging module, the name of an event, and its fields."""
+
+
+@dataclass
+class Histogram:
+    buckets: list[int]
+    """They do not overlap. The last takes what is past every bound."""
+    sum: float = 0.0
+
+    def copy(self) -> "Histogram":
+        return Histogram(list(self.buckets), self.sum)
+
+
+@dataclass
+class TableTotals:
+    lookups: int = 0
+    misses: int = 0
+    turned_away: int = 0
+    returns: int = 0
+    short_evictions: int = 0
+    evicted_ids: Counter[str] = field(default_factory=Counter)
+    """By reason."""
+    evicted_bytes: int = 0
+    age: Histogram = field(default_factory=lambda: Histogram([0] * (len(AGE_BOUNDS) + 1)))
+
+    def copy(self) -> "TableTotals":
+        return replace(self, evicted_ids=self.evicted_ids.copy(), age=self.age.copy())
+
+    def add(self, stats: pb.TableStats) -> None:
+        self.lookups += stats.lookups
+        self.misses += stats.misses
+        self.turned_away += stats.turned_away
+        self.returns += stats.returns
+        self.age.sum += stats.age_sum
+        for bucket, count in enumerate(stats.age_buckets):
+            self.age.buckets[bucket] += count
+
+
+class Journal:
+    def __init__(self, log: Log, epoch: float) -> None:
+        """`epoch` is the Unix time at which the machine's clock read 0."""
+        self._log = log
+        self.epoch = epoch
+        self.decisions: deque[operator.Decision] = deque(maxlen=HISTORY_LENGTH)
+        self.last_id = 0
+
+        self.tables: defaultdict[str, TableTotals] = defaultdict(TableTotals)
+        self.triggers: Counter[tuple[str, str]] = Counter()
+        """By TBE and reason."""
+        self.refusals: Counter[str] = Counter()
+        self._recent_refusals: deque[str] = deque(maxlen=64)
+        self.reports = 0
+        self.commands = 0
+        self.latency = Histogram([0] * (len(LATENCY_BOUNDS) + 1))
+
+    def info(self, event: str, **fields: object) -> None:
+        self._log(logging.INFO, event, fields)
+
+    def warn(self, event: str, **fields: object) -> None:
+        self._log(logging.WARNING, event, fields)
+
+    def refused(self, code: str, reason: str) -> None:
+        """A refused worker tries again every second, so a reason that was logged lately is not logged again."""
+        self.refusals[code] += 1
+        if reason not in self._recent_refusals:
+            self._recent_refusals.append(reason)
+            self.warn("refused", code=code, cause=reason)
+
+    def decided(self, decision: operator.Decision) -> None:
+        """Give a decision its ID and put it on record."""
+        self.last_id += 1
+        decision.id = self.last_id
+        self.decisions.append(decision)
+        self.triggers.update((decision.tbe, reason) for reason in decision.reasons)
+        victims = sorted(decision.victims.items())
+        self.info(
+            "decision",
+            id=decision.id,
+            tbe=decision.tbe,
+            reasons=list(decision.reasons),
+            cause=decision.cause,
+            counts=dict(sorted(decision.counts.items())),
+            keep={name: victim.keep for name, victim in victims},
+            asked={name: victim.asked for name, victim in victims},
+            state=decision.state,
+        )
+
+    def finished(self, decision: operator.Decision) -> None:
+        freed = {name: victim.freed for name, victim in sorted(decision.victims.items())}
+        self.info(
+            "outcome", id=decision.id, state=decision.state, freed=freed, seconds=round(decision.seconds, 4)
+        )
+
+    def freed(self, table: str, reason: str, ids: int, row_bytes: int) -> None:
+        self.tables[table].evicted_ids[reason] += ids
+        self.tables[table].evicted_bytes += ids * row_bytes
+
+    def acknowledged(self, seconds: float) -> None:
+        self.latency.buckets[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        self.latency.sum += seconds
+
+    def keep_only(self, tables: set[str], tbes: set[str]) -> None:
+        """Drop the totals of an earlier job's tables, so that the number of series stays bounded."""
+        for name in self.tables.keys() - tables:
+            del self.tables[name]
+        self.triggers = Counter({key: count for key, count in self.triggers.items() if key[0] in tbes})

@@ -1,0 +1,49 @@
+"""A store that holds counts and no rows, for tests of everything above the tables."""
+
+from evictd_core.tables import TableSpec, TableStats
+
+
+def spec(name, trigger_count=None, row_bytes=100, **others):
+    return TableSpec(name=name, trigger_count=trigger_count, row_bytes=row_bytes, **others)
+
+
+class CountingStore:
+    def __init__(self, name, specs, ids=None):
+        self.name, self.specs = name, list(specs)
+        self.ids = {spec.name: 0 for spec in self.specs} | (ids or {})
+        self.wanted = dict.fromkeys(self.ids, 0)
+        self.turned_away = dict.fromkeys(self.ids, 0)
+        self.pinned = dict.fromkeys(self.ids, 0)
+        self.evictions = []
+        self.gate = None
+
+    @property
+    def nbytes(self):
+        return sum(spec.fixed_bytes + self.ids[spec.name] * spec.row_bytes for spec in self.specs)
+
+    def add(self, wanted):
+        admitted = self.gate.admit(wanted) if self.gate else wanted
+        for name, count in wanted.items():
+            self.ids[name] += admitted[name]
+            self.wanted[name] += count
+            self.turned_away[name] += count - admitted[name]
+
+    def table_specs(self):
+        return self.specs
+
+    def counts(self):
+        return self.ids
+
+    def evict(self, keep):
+        self.evictions.append(dict(keep))
+        for name, limit in keep.items():
+            self.ids[name] = min(self.ids[name], max(limit, self.pinned[name]))
+
+    def set_gate(self, gate):
+        self.gate = gate
+
+    def stats(self):
+        return {
+            n: TableStats(lookups=c, misses=c, turned_away=self.turned_away[n])
+            for n, c in self.wanted.items()
+        }

@@ -1,0 +1,116 @@
+"""Joins a worker's stores to its state machine: their counts go in, and its evictions come out."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from operator import index
+
+from evictd_core.errors import InputError
+from evictd_core.tables import Placement, TableSpec, TableStats
+from evictd_worker.agent.machine import Agree, Step, WorkerMachine
+from evictd_worker.stores import EvictingStore, Gate, GatedStore, MeasuredStore, Store
+
+log = logging.getLogger("evictd")
+
+
+class Stores:
+    """Several stores, seen as one list of tables."""
+
+    def __init__(self, stores: Sequence[Store], placement: Placement | None = None) -> None:
+        """`placement` serves the tables that declare none."""
+        if isinstance(stores, Store):
+            raise InputError("give the agent a list of stores, as in Agent([tbe])")
+        self.tbes: dict[str, list[TableSpec]] = {}
+        self._stores: list[tuple[Store, list[str]]] = []
+        self._failing = False
+        for store in stores:
+            if not isinstance(store, Store):
+                raise InputError(
+                    f"a {type(store).__name__} is no store: it needs name, table_specs() and counts()"
+                )
+            evicts = isinstance(store, EvictingStore)
+            specs = [
+                replace(spec, evictable=spec.evictable and evicts, placement=spec.placement or placement)
+                for spec in store.table_specs()
+            ]
+            self.tbes.setdefault(store.name, []).extend(specs)
+            self._stores.append((store, [spec.name for spec in specs]))
+        # Stores that share a TBE name are declared together, and counts follow the declaration.
+        order = list(self.tbes)
+        self._stores.sort(key=lambda entry: order.index(entry[0].name))
+        self._measured = [store for store in stores if isinstance(store, MeasuredStore)]
+
+    def counts(self) -> list[int]:
+        ids: list[int] = []
+        for store, names in self._stores:
+            counts = store.counts()
+            try:
+                ids += map(index, map(counts.__getitem__, names))
+            except (KeyError, TypeError):
+                raise InputError(
+                    f"TBE {store.name!r} must count each of {names} in integers, not {counts}"
+                ) from None
+        if ids and min(ids) < 0:
+            raise InputError(f"a table has a negative count: {ids}")
+        return ids
+
+    def stats(self) -> dict[str, TableStats]:
+        return {name: stats for store in self._measured for name, stats in store.stats().items()}
+
+    def set_gate(self, gate: Gate | None) -> None:
+        for store, _ in self._stores:
+            if isinstance(store, GatedStore):
+                store.set_gate(gate)
+
+    def evict(self, keep: Mapping[str, int]) -> tuple[list[int], str]:
+        """A store that raises is reported to the coordinator, and training goes on."""
+        failure = ""
+        for store, names in self._stores:
+            own = {name: keep[name] for name in names if name in keep}
+            if own and isinstance(store, EvictingStore):
+                try:
+                    store.evict(own)
+                except Exception as error:
+                    failure = ascii(error)[:500]
+                    if not self._failing:
+                        log.exception("evictd: TBE %r failed to evict; training goes on", store.name)
+        self._failing = bool(failure)
+        return self.counts(), failure
+
+    def step(
+        self,
+        machine: WorkerMachine,
+        now: float,
+        agree: Callable[[Agree], list[int]] | None = None,
+        lock: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """Take the machine through the end of a training step."""
+        lock = lock or nullcontext()
+        self.run(machine.step(self.counts(), now), agree, lock)
+        if machine.wants_stats(now):
+            stats = self.stats()
+            with lock:
+                machine.take_stats(stats, now)
+
+    def run(
+        self, step: Step, agree: Callable[[Agree], list[int]] | None, lock: AbstractContextManager[object]
+    ) -> None:
+        """Answer the machine's requests. The lock is held while the machine runs, and never while it waits."""
+        answer: object = None
+        while True:
+            with lock:
+                try:
+                    request = step.send(answer)
+                except StopIteration:
+                    return
+            try:
+                if isinstance(request, Agree):
+                    assert agree is not None, "tables with copies need a way to agree"
+                    answer = agree(request)
+                else:
+                    answer = self.evict(request.keep)
+            except BaseException:
+                with lock:
+                    step.close()
+                raise

@@ -1,0 +1,162 @@
+"""The background thread that keeps a stream open, and carries the machine's messages over it."""
+
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Iterator
+
+import grpc
+
+from evictd_core.errors import InputError, printable
+from evictd_proto.channel import Credentials
+from evictd_proto.v1 import coordinator_pb2 as pb
+from evictd_proto.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+from evictd_worker.agent.machine import WorkerMachine
+from evictd_worker.host_memory import read_host_memory
+
+log = logging.getLogger("evictd")
+
+GOODBYE_TIMEOUT = 1.0
+_PASSING = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.CANCELLED}
+"""Statuses that are likely to be over soon, and so are worth waiting out at the start."""
+
+
+class Connection:
+    def __init__(self, machine: WorkerMachine, address: str, credentials: Credentials) -> None:
+        self._machine, self._address, self._credentials = machine, address, credentials
+        self.lock = threading.Lock()
+        """Guards the machine and the fields below."""
+        self._news = threading.Condition(self.lock)
+        self._sender_wakes_at = math.inf
+        self._attempt = 0
+        self._problem = "no answer"
+        self._warned_of: grpc.StatusCode | None = None
+        self._jitter = random.Random()  # the global generator is the trainer's, and may be seeded
+        self._settled = threading.Event()
+        self._closing = threading.Event()
+        # Held here so that a forked child, where this thread is gone, does not finalise them.
+        self._channel: grpc.Channel | None = None
+        self._call: Iterator[pb.AttachResponse] | None = None
+        self._thread = threading.Thread(target=self._run, name="evictd-agent", daemon=True)
+
+    def open(self, timeout: float) -> None:
+        """Start the thread, and wait at most `timeout` seconds for the first allowance."""
+        self._thread.start()
+        self._settled.wait(timeout)
+        with self.lock:
+            self._settled.set()
+            if self._machine.has_grant:
+                return
+            self._warned_of = self._warned_of or grpc.StatusCode.UNAVAILABLE
+        log.warning(
+            "evictd: no allowance from %s (%s); training under the tables' own thresholds, and still trying",
+            *(self._address, self._problem),
+        )
+
+    def nudge(self) -> None:
+        """Wake the sender, but only if a report is now due sooner than it thinks."""
+        with self.lock:
+            self._nudge()
+
+    def close(self) -> None:
+        with self.lock:
+            self._closing.set()
+            self._machine.leave()
+            self._news.notify_all()
+            answered = self._machine.answered
+        if answered:
+            self._thread.join(GOODBYE_TIMEOUT)
+        with self.lock:
+            call = self._call
+        if isinstance(call, grpc.Call):
+            call.cancel()
+        self._thread.join(GOODBYE_TIMEOUT)
+
+    def _nudge(self) -> None:
+        if (due := self._machine.next_due) < self._sender_wakes_at:
+            self._sender_wakes_at = due
+            self._news.notify_all()
+
+    def _run(self) -> None:
+        delay = 0.05
+        while not self._closing.is_set():
+            code, problem = self._attach()
+            with self.lock:
+                answered = self._machine.answered
+                self._machine.disconnect()
+                self._attempt += 1
+                self._news.notify_all()
+            if self._closing.is_set():
+                return
+            self._note_failure(code, printable(problem))
+            delay = 0.05 if answered and code in _PASSING else min(2 * delay, 1.0)
+            self._closing.wait(delay * self._jitter.uniform(0.5, 1))
+
+    def _attach(self) -> tuple[grpc.StatusCode, str]:
+        """One stream, from start to end. Each gets a new channel, which looks up the address and the files anew."""
+        try:
+            metadata = self._credentials.metadata()
+            with self._credentials.open_channel(self._address) as self._channel:
+                with self.lock:
+                    if self._closing.is_set():
+                        return grpc.StatusCode.CANCELLED, "closed"
+                    self._machine.connect()
+                    stub = CoordinatorServiceStub(self._channel)
+                    self._call = call = stub.Attach(self._requests(self._attempt), metadata=metadata)
+                for response in call:
+                    self._receive(response)
+        except grpc.RpcError as error:
+            return error.code(), error.details() or error.code().name
+        except InputError as error:
+            return grpc.StatusCode.UNAUTHENTICATED, str(error)
+        except Exception as error:  # whatever went wrong, the next stream starts clean
+            return grpc.StatusCode.INTERNAL, repr(error)
+        return grpc.StatusCode.UNAVAILABLE, "the coordinator ended the stream"
+
+    def _receive(self, response: pb.AttachResponse) -> None:
+        with self.lock:
+            self._machine.receive(response, time.monotonic())
+            self._nudge()
+            if not self._machine.has_grant:
+                return
+            recovered, self._warned_of = self._warned_of, None
+        self._settled.set()
+        if recovered:
+            log.info("evictd: connected to %s", self._address)
+
+    def _requests(self, attempt: int) -> Iterator[pb.AttachRequest]:
+        """Runs on a thread of gRPC's, which asks for the next message once the last is on its way."""
+        while True:
+            with self.lock:
+                while (
+                    attempt == self._attempt
+                    and (request := self._machine.poll(now := time.monotonic())) is None
+                ):
+                    self._sender_wakes_at = self._machine.next_due
+                    self._news.wait(min(self._sender_wakes_at - now, 60))
+                if attempt != self._attempt:
+                    return
+                self._sender_wakes_at = -math.inf
+            assert request is not None
+            report = request.hello.report if request.HasField("hello") else request.report
+            if memory := read_host_memory():
+                report.host_memory.total_bytes, report.host_memory.free_bytes = memory.total, memory.free
+            yield request
+
+    def _note_failure(self, code: grpc.StatusCode, problem: str) -> None:
+        """One warning for each kind of trouble, however often the attempt is repeated."""
+        with self.lock:
+            self._problem = problem
+            starting = not self._settled.is_set()
+            repeated = code == self._warned_of or (self._warned_of and code is grpc.StatusCode.UNAVAILABLE)
+            if not repeated:
+                self._warned_of = code
+        if starting:
+            if code not in _PASSING:
+                self._settled.set()
+        elif not repeated:
+            log.warning(
+                "evictd: cut off from %s (%s); training goes on, and still trying", self._address, problem
+            )

@@ -1,0 +1,258 @@
+"""The worker as a state machine.
+
+One side faces the coordinator: `connect`, `receive`, `poll` and `disconnect`. The other faces training:
+`admit` and `step`. A step may have to wait for other ranks or for an eviction, so it is a generator that
+yields those two requests; a shell answers them without holding up the first side.
+
+Reports carry the counts as of the last finished step, never those of a step under way.
+"""
+
+import math
+from collections.abc import Generator, Mapping, Sequence
+from operator import sub
+from typing import Any, NamedTuple
+
+from evictd_core.division import cut
+from evictd_core.tables import TableStats
+from evictd_core.timing import silence
+from evictd_proto.v1 import coordinator_pb2 as pb
+from evictd_worker.agent.allowance import UNLIMITED, Allowance, Pool
+from evictd_worker.agent.declaration import Declaration, stats_since
+from evictd_worker.agent.evictions import LOCAL, Evictions, Outcome
+
+_FIRST_PACE = pb.Pace(report_after_ids=1, min_interval_ms=1000, heartbeat_ms=1000, stats_interval_ms=1000)
+_LEAST_GAP = 0.001
+"""Seconds between any two reports, which keeps the fastest loop under the coordinator's rate limit."""
+_NONE = UNLIMITED
+"""No command, or no limit: it loses every comparison for the smallest."""
+
+
+class Agree(NamedTuple):
+    """Answer with the smallest of each value among these ranks."""
+
+    ranks: tuple[int, ...]
+    values: list[int]
+
+
+class Evict(NamedTuple):
+    """Trim these tables. Answer with the counts of all tables, and what went wrong or an empty text."""
+
+    keep: dict[str, int]
+
+
+Step = Generator[Agree | Evict, Any, None]
+
+
+class WorkerMachine:
+    def __init__(
+        self, declaration: Declaration, ids: Sequence[int], *, offline_limit: int | None = None
+    ) -> None:
+        self.declaration = declaration
+        self.allowance = Allowance(declaration.specs, ids, offline_limit)
+        self.admit = self.allowance.admit
+        self.steps = 0
+        self.has_grant = False
+        """Whether any coordinator has ever answered with an allowance."""
+        self._names = [spec.name for spec in declaration.specs]
+        self._own_rule = declaration.own_rule()
+        self._evictions = Evictions()
+        self._ids = list(ids)
+        self._evicting = False
+        self._full_since = 0.0
+        self._stats: dict[int, TableStats] = {}
+        self._sent_stats: dict[int, TableStats] = {}
+        self._stats_at = -math.inf
+        self._leaving = False
+        self._set_pace(_FIRST_PACE)
+        self.disconnect()
+
+    # The coordinator's side
+
+    def connect(self) -> None:
+        self.disconnect()
+        self._connected = True
+
+    def disconnect(self) -> None:
+        self._connected = self._said_hello = self.answered = self._refused = False
+        self._urgent = self._worth_reporting = False
+        self._grant_serial = 0
+        self._sent_at = self._heard_at = -math.inf
+        self._sent_ids: list[int] = []
+        self._sent_limit = self._sent_room = self._sent_needs = 0
+        self._evictions.forget_stream()
+
+    def leave(self) -> None:
+        """Make the next report the last."""
+        self._leaving = self._urgent = True
+
+    def receive(self, response: pb.AttachResponse, now: float) -> None:
+        self.answered, self._heard_at = True, now
+        kind = response.WhichOneof("kind")
+        if kind == "grant":
+            grant = response.grant
+            self.allowance.granted = UNLIMITED if grant.unlimited else grant.allowance_bytes
+            self._grant_serial, self.has_grant, self._urgent = grant.serial, True, True
+            self._refused = grant.refused and self.allowance.needs > 0
+        elif kind == "pace":
+            self._set_pace(response.pace)
+            self._weigh_news()
+        elif kind == "command":
+            for table, keep in zip(response.command.tables, response.command.keep_ids, strict=True):
+                self._evictions.receive(response.command.id, table, keep)
+
+    @property
+    def next_due(self) -> float:
+        """When `poll` next has a message."""
+        if not self._connected:
+            return math.inf
+        if not self._said_hello:
+            # Counts from before an eviction that is under way would earn a second command.
+            return math.inf if self._evicting else -math.inf
+        if self._urgent or self._has_evictions_to_send:
+            return self._sent_at + _LEAST_GAP
+        return self._sent_at + (self._min_interval if self._worth_reporting else self._heartbeat)
+
+    def poll(self, now: float) -> pb.AttachRequest | None:
+        if now < self.next_due:
+            return None
+        request = pb.AttachRequest()
+        if self._said_hello:
+            self._fill(request.report, now)
+            request.report.goodbye = self._leaving
+            self._connected = not self._leaving
+        else:
+            request.hello.CopyFrom(self.declaration.hello())
+            request.hello.last_command_id = self._evictions.highest_id
+            self._fill(request.hello.report, now)
+            self._said_hello, self._urgent = True, self._leaving
+        return request
+
+    # Training's side
+
+    def start(self, ids: Sequence[int]) -> Step:
+        """Run once before training, so that copies have room for their first step."""
+        self.allowance.recount(ids)
+        for pool in self.allowance.pools:
+            if pool.ranks:
+                negated = yield Agree(pool.ranks, [-self.allowance.costs[table] for table in pool.tables])
+                for table, cost in zip(pool.tables, negated, strict=True):
+                    self.allowance.costs[table] = -cost
+                (room,) = yield Agree(pool.ranks, [self.allowance.offer(pool)])
+                self.allowance.agree(pool, room)
+
+    def step(self, ids: list[int], now: float) -> Step:
+        """`ids` are the counts at the end of a training step. The list is the machine's from here on."""
+        was_full = self.allowance.shortfall
+        self.allowance.end_step(ids)
+        if not was_full:
+            self._full_since = now
+        try:
+            local = self._local_keeps(ids, now)
+            for pool in self.allowance.pools:
+                if pool.ranks or local or self._evictions.any_queued:
+                    yield from self._settle(pool, ids, local)
+        finally:
+            self._evicting = False
+            self._ids = ids
+            self.steps += 1
+            self._urgent |= bool(self._every_steps) and self.steps % self._every_steps == 0
+            self._weigh_news()
+
+    def wants_stats(self, now: float) -> bool:
+        return now - self._stats_at >= self._stats_interval
+
+    def take_stats(self, stats: Mapping[str, TableStats], now: float) -> None:
+        """The first totals given are the baseline."""
+        self._stats = {number: stats[name] for number, name in enumerate(self._names) if name in stats}
+        self._sent_stats = self._sent_stats or self._stats
+        self._stats_at = now
+
+    def _settle(self, pool: Pool, ids: list[int], local: dict[int, int]) -> Step:
+        """Carry out a pool's evictions, oldest first. What any copy has been told, all copies do now."""
+        wants_local = any(table in local for table in pool.tables)
+        while True:
+            command_id = LOCAL if wants_local else self._evictions.oldest(pool.tables) or _NONE
+            if pool.ranks:
+                command_id, room = yield Agree(pool.ranks, [command_id, self.allowance.offer(pool)])
+                self.allowance.agree(pool, room)
+            if command_id == _NONE:
+                return
+            self._evicting = True
+            known = local if command_id == LOCAL else self._evictions.keeps(command_id)
+            limits = [known.get(table, _NONE) for table in pool.tables]
+            if pool.ranks:
+                limits = yield Agree(pool.ranks, limits)
+            keep = {table: limit for table, limit in zip(pool.tables, limits, strict=True) if limit != _NONE}
+            before, error = list(ids), ""
+            if over := {self._names[table]: limit for table, limit in keep.items() if ids[table] > limit}:
+                ids[:], error = yield Evict(over)
+                self.allowance.recount(ids)
+            for table in keep:
+                freed = max(0, before[table] - ids[table])
+                if freed or error or command_id != LOCAL:
+                    self._evictions.carried_out(table, Outcome(command_id, freed, ids[table], error))
+            wants_local = self._refused = False
+
+    def _local_keeps(self, ids: list[int], now: float) -> dict[int, int]:
+        """What the worker should evict by itself, if anything."""
+        if self._evictions.any_queued:
+            return {}
+        keep: dict[int, int] = {}
+        unheard_for = now - max(self._heard_at, self._full_since)
+        if self.allowance.needs and (
+            self._refused or not self.answered or unheard_for > silence(self._heartbeat)
+        ):
+            specs = self.declaration.specs
+            evictable = {number: ids[number] for number, spec in enumerate(specs) if spec.evictable}
+            keep = cut(evictable, self.allowance.held, self.allowance.shortfall)
+            # What it holds is on the coordinator's books already, so it may fill again the room that it frees.
+            self.allowance.granted = max(self.allowance.granted, self.allowance.held)
+        if not self.has_grant:
+            for verdict in self._own_rule.decide(dict(zip(self._names, ids, strict=True))):
+                for name, limit in verdict.keep.items():
+                    number = self._names.index(name)
+                    keep[number] = min(limit, keep.get(number, limit))
+        return keep
+
+    # Reports
+
+    def _set_pace(self, pace: pb.Pace) -> None:
+        self._report_after_ids, self._every_steps = pace.report_after_ids, pace.every_steps
+        self._min_interval, self._heartbeat = pace.min_interval_ms / 1000, pace.heartbeat_ms / 1000
+        self._stats_interval = pace.stats_interval_ms / 1000
+
+    @property
+    def _has_evictions_to_send(self) -> bool:
+        """An eviction is reported only together with the counts that follow it."""
+        return self._evictions.any_unsent and self.answered and not self._evicting
+
+    def _weigh_news(self) -> None:
+        if not self._said_hello:
+            return
+        allowance, needs = self.allowance, self.allowance.needs
+        running_low = 2 * max(0, allowance.granted - allowance.held) < self._sent_room
+        if running_low or allowance.limit < self._sent_limit or bool(needs) != bool(self._sent_needs):
+            self._urgent = True
+        elif not self._worth_reporting:
+            moved = sum(map(abs, map(sub, self._ids, self._sent_ids)))
+            self._worth_reporting = needs > 0 or moved >= self._report_after_ids
+
+    def _fill(self, report: pb.Report, now: float) -> None:
+        allowance = self.allowance
+        report.step, report.grant_serial = self.steps, self._grant_serial
+        report.demand_bytes = allowance.demand
+        report.needs_bytes = self._sent_needs = allowance.needs
+        if self.has_grant and allowance.binds:
+            report.allowance_bytes = allowance.limit
+        if self._ids != self._sent_ids:
+            report.ids.extend(self._ids)
+        if self._has_evictions_to_send:
+            report.evictions.extend(self._evictions.take_unsent())
+        if self.answered and self._stats is not self._sent_stats:
+            for table, stats in self._stats.items():
+                if stats != (before := self._sent_stats.get(table, TableStats())):
+                    report.stats.append(stats_since(table, stats, before))
+            self._sent_stats = self._stats
+        self._sent_ids, self._sent_at, self._sent_limit = self._ids, now, allowance.limit
+        self._sent_room = max(0, allowance.granted - allowance.held)
+        self._urgent = self._worth_reporting = False
