@@ -1,0 +1,40 @@
+"""What replicas and column blocks have in common: they must hold the same IDs."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from evictd_core.errors import InputError
+from evictd_worker.distributed.groups import HostGroup, host_group
+from evictd_worker.tables import DynamicTBE, Table
+
+
+class CopiedTBE(DynamicTBE):
+    """A TBE whose tables all have their copies on the same ranks.
+
+    Tables are deterministic, so copies that see the same IDs at the same times, and get the same answers from
+    their agents, stay equal.
+    """
+
+    def __init__(self, name: str, tables: Iterable[Table], **options: Any) -> None:
+        super().__init__(name, tables, **options)
+        holders = {table.placement.copy_ranks if table.placement else () for table in self.tables.values()}
+        if len(holders) > 1:
+            raise InputError(f"TBE {name!r}: its tables have copies on different ranks, {sorted(holders)}")
+        self._copy_ranks = holders.pop()
+        if len(self._copy_ranks) > 1 and any(table.ttl_seconds for table in self.tables.values()):
+            self.clock = partial(_latest_time, self._copy_ranks, self.clock)
+
+    @property
+    def _copies(self) -> HostGroup:
+        return host_group(self._copy_ranks)
+
+
+def _latest_time(ranks: tuple[int, ...], clock: Callable[[], float]) -> float:
+    """No two hosts' clocks agree, and a row must expire on all copies in the same step."""
+    now = torch.tensor([clock()], dtype=torch.float64, device="cpu")
+    host_group(ranks).all_reduce(now, dist.ReduceOp.MAX)
+    return now.item()

@@ -1,0 +1,268 @@
+"""TorchRec's sharded collections, with some of their tables dynamic.
+
+Dynamic tables stay in the same shardings as static ones, and share their all-to-all calls. Three things are
+changed: the kernel that serves them, the IDs on their way to row shards, and the division for mean pooling.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.types import ShardingType
+from torchrec.modules.embedding_configs import DataType, PoolingType
+from torchrec.sparse.jagged_tensor import KeyedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from evictd_core.accounting import COLUMN_SPLITS, ROW_SPLITS
+from evictd_worker.distributed.column_blocks import ColumnBlockTBE
+from evictd_worker.distributed.groups import host_group
+from evictd_worker.distributed.replicas import ReplicatedTBE
+from evictd_worker.distributed.rows import scramble
+from evictd_worker.tables import DynamicTBE, Table
+from evictd_worker.torchrec.kernel import DynamicKernel, PooledLookup, SequenceLookup
+from evictd_worker.torchrec.layout import local_table
+from evictd_worker.torchrec.settings import feature_scores, optimizer_options
+from evictd_worker.torchrec.store import CollectionStore
+
+
+class DynamicCollection:
+    """What the pooled and the sequence collection have in common. It comes before TorchRec's class."""
+
+    pooled: bool
+    _env: Any
+    _device: torch.device
+    _lookups: list[Any]
+    _input_dists: list[Any]
+    _table_name_to_config: Mapping[str, Any]
+    module_sharding_plan: Mapping[str, Any]
+
+    def __init__(
+        self, tbe: str, tables: Mapping[str, Table], tbe_options: Mapping[str, Any], **torchrec_options: Any
+    ) -> None:
+        self._tbe_name = tbe
+        self._tables = tables
+        self._tbe_options = dict(tbe_options)
+        self._optimizers: dict[str, dict[str, Any]] = {}
+        self._tbes: list[DynamicTBE] = []
+        self._built = False
+        super().__init__(**torchrec_options)
+        self.dynamic_tables = CollectionStore(tbe, dist.get_rank(), self._tbes)
+        self._built = True
+
+    def _shardings(self) -> list[tuple[str, Any]]:
+        """Each sharding type in use, and TorchRec's object for it, in the order of `_lookups`."""
+        raise NotImplementedError
+
+    def _forget_dynamic_configs(self) -> None:
+        """Keep TorchRec from initialising dynamic tables, checking their IDs' range or scoring them."""
+        raise NotImplementedError
+
+    def create_grouped_sharding_infos(self, *arguments: Any) -> dict[str, list[Any]]:
+        grouped: dict[str, list[Any]] = super().create_grouped_sharding_infos(*arguments)  # type: ignore[misc]
+        self._forget_dynamic_configs()
+        for kind, infos in grouped.items():
+            static = [info for info in infos if info.embedding_config.name not in self._tables]
+            dynamic = [self._disguise(info) for info in infos if info.embedding_config.name in self._tables]
+            # Copies must reach their TBEs in one order on every rank, for the gate and for collectives.
+            grouped[kind] = static + sorted(dynamic, key=lambda info: info.fused_params["evictd_group"])
+        return grouped
+
+    def _disguise(self, info: Any) -> Any:
+        """Describe a dynamic table so that TorchRec groups it with just those that one TBE can serve."""
+        name, sharding = info.embedding_config.name, info.param_sharding
+        self._optimizers[name] = optimizer_options(name, info.fused_params)
+        holders = sorted(set(sharding.ranks)) if sharding.sharding_type in COLUMN_SPLITS else []
+        fused_params = {key: value for key, value in info.fused_params.items() if key == "output_dtype"}
+        fused_params["evictd_group"] = repr((holders, self._optimizers[name]))
+        config = replace(
+            info.embedding_config,
+            # With one row in all, TorchRec sends an ID to shard `ID % shards` as `ID // shards`, unsigned.
+            num_embeddings=1,
+            data_type=DataType.FP32,
+            pooling=PoolingType.SUM if self.pooled else PoolingType.NONE,
+            use_virtual_table=False,
+            virtual_table_eviction_policy=None,
+            stash_weights=False,
+        )
+        return replace(info, embedding_config=config, fused_params=fused_params)
+
+    def _create_lookups(self) -> None:
+        job_ranks = dist.get_process_group_ranks(self._env.process_group)
+        plan, rank = self.module_sharding_plan, self._env.rank
+        local = {
+            name: local_table(table, plan[name], rank, job_ranks)
+            for name, table in self._tables.items()
+            if plan[name].sharding_type == "data_parallel" or rank in plan[name].ranks
+        }
+        for ranks in sorted({table.placement.copy_ranks for table in local.values() if table.placement}):
+            if len(ranks) > 1:
+                host_group(ranks)
+
+        for kind, sharding in self._shardings():
+            groups = sharding._grouped_embedding_configs_per_rank[rank]
+            options = {
+                "grouped_configs": groups,
+                "pg": self._env.process_group,
+                "device": self._device,
+                "env": self._env,
+            }
+            make_kernel = partial(self._make_kernel, kind, local)
+            if not any(map(_is_dynamic, groups)):
+                self._lookups.append(sharding.create_lookup())
+            elif self.pooled:
+                options["sharding_type"] = ShardingType.ROW_WISE if kind in ROW_SPLITS else None
+                options["scale_weight_gradients"] = kind != "data_parallel"
+                self._lookups.append(PooledLookup(make_kernel, options))
+            else:
+                self._lookups.append(SequenceLookup(make_kernel, options))
+
+    def _make_kernel(self, kind: str, local: Mapping[str, Table], group: Any) -> DynamicKernel:
+        tables = [local[name] for name in dict.fromkeys(group.table_names())]
+        placement = tables[0].placement
+        assert placement is not None
+        options = self._optimizers[tables[0].name] | self._tbe_options
+        tbe: DynamicTBE
+        if placement.replicas > 1:
+            tbe = ReplicatedTBE(self._tbe_name, tables, **options)
+        elif placement.blocks > 1:
+            tbe = ColumnBlockTBE(self._tbe_name, tables, **options)
+        else:
+            tbe = DynamicTBE(self._tbe_name, tables, **options)
+        self._tbes.append(tbe)
+        row_split = (placement.shard, placement.shards) if kind in ROW_SPLITS else None
+        scored = (table.name for table in tables if table.policy == "score")
+        scores = {name: feature_scores(self._table_name_to_config[name]) for name in scored}
+        return DynamicKernel(group, tbe, pooled=self.pooled, row_split=row_split, scores=scores)
+
+    def init_data_parallel(self) -> None:
+        """As TorchRec's, except that DDP refuses a lookup with no parameters."""
+        for position, (kind, _) in enumerate(self._shardings()):
+            lookup = self._lookups[position]
+            if kind == "data_parallel" and list(lookup.parameters()):
+                self._lookups[position] = DistributedDataParallel(
+                    lookup,
+                    device_ids=[self._device] if self._device.type == "cuda" else None,
+                    process_group=self._env.process_group,
+                    gradient_as_bucket_view=True,
+                    static_graph=True,
+                )
+
+    def _create_input_dist(self, *arguments: Any, **options: Any) -> None:
+        super()._create_input_dist(*arguments, **options)  # type: ignore[misc]
+        for (kind, sharding), input_dist in zip(self._shardings(), self._input_dists, strict=True):
+            if kind not in ROW_SPLITS:
+                continue
+            by_host = getattr(sharding, "_grouped_embedding_configs_per_node", None)
+            spans, start = [], 0
+            for group in (
+                group for groups in by_host or [sharding._grouped_embedding_configs] for group in groups
+            ):
+                if _is_dynamic(group):
+                    spans.append((start, start + group.num_features()))
+                start += group.num_features()
+            if spans:
+                input_dist.register_forward_pre_hook(partial(_scramble_keys, spans))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
+        if not self._built:
+            # TorchRec is copying the unsharded module's weights, and a dynamic table starts empty.
+            state_dict = {
+                key: value for key, value in state_dict.items() if key.split(".")[1] not in self._tables
+            }
+        return super().load_state_dict(state_dict, *arguments, **options)  # type: ignore[misc]
+
+
+def _is_dynamic(group: Any) -> bool:
+    return bool(group.compute_kernel == EmbeddingComputeKernel.CUSTOMIZED_KERNEL)
+
+
+def _scramble_keys(spans: Sequence[tuple[int, int]], _: torch.nn.Module, inputs: tuple[Any]) -> tuple[Any]:
+    """Scramble the IDs of the keys in `spans`, and leave the caller's batch as it was."""
+    features = copy.copy(inputs[0])
+    values = features.values().to(torch.int64, copy=True)
+    bounds = features.offset_per_key()
+    for first, end in spans:
+        span = slice(bounds[first], bounds[end])
+        values[span] = scramble(values[span])
+    features._values, features._jt_dict = values, None
+    return (features,)
+
+
+class ShardedDynamicEmbeddingBagCollection(DynamicCollection, ShardedEmbeddingBagCollection):  # type: ignore[misc]
+    pooled = True
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # TorchRec's own division misses grid shards, and also hits tables that are not split by rows.
+        self._has_mean_pooling_callback = False
+        self._mean_features = {
+            name: feature
+            for kind, infos in self.sharding_type_to_sharding_infos.items()
+            for config in (info.embedding_config for info in infos)
+            for name, feature in zip(config.embedding_names, config.feature_names, strict=True)
+            if kind in ROW_SPLITS and self._table_name_to_config[config.name].pooling == PoolingType.MEAN
+        }
+
+    def _shardings(self) -> list[tuple[str, Any]]:
+        return list(zip(self._sharding_types, self._embedding_shardings, strict=True))
+
+    def _forget_dynamic_configs(self) -> None:
+        configs: list[Any] = self._embedding_bag_configs
+        self._embedding_bag_configs: list[Any] = [
+            config for config in configs if config.name not in self._tables
+        ]
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        if self._mean_features:
+            features = maybe_td_to_kjt(features)
+            ctx.divisor = self._bag_sizes(features)
+        return super().input_dist(ctx, features)
+
+    def output_dist(self, ctx: Any, output: list[torch.Tensor]) -> Any:
+        return self._then_divide(ctx, super().output_dist(ctx, output))
+
+    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
+        return self._then_divide(ctx, super().compute_and_output_dist(ctx, input))
+
+    def _bag_sizes(self, features: Any) -> torch.Tensor:
+        """For each sample and output key, what its sum is to be divided by."""
+        inverse = features.inverse_indices_or_none()
+        sizes = {}
+        for name, feature in self._mean_features.items():
+            lengths = features[feature].lengths().clamp(min=1)
+            sizes[name] = lengths if inverse is None else lengths[inverse[1][inverse[0].index(feature)]]
+        ones = torch.ones_like(next(iter(sizes.values())))
+        return torch.stack([sizes.get(name, ones) for name in self._embedding_names], dim=1)
+
+    def _then_divide(self, ctx: Any, awaitable: Any) -> Any:
+        def divide(sums: Any) -> Any:
+            values = sums.values()
+            divisor = ctx.divisor.repeat_interleave(self._dim_per_key, dim=1, output_size=values.shape[1])
+            return KeyedTensor(sums.keys(), sums.length_per_key(), values / divisor)
+
+        if self._mean_features:
+            awaitable.callbacks.append(divide)
+        return awaitable
+
+
+class ShardedDynamicEmbeddingCollection(DynamicCollection, ShardedEmbeddingCollection):  # type: ignore[misc]
+    pooled = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._use_index_dedup = False  # it needs IDs below num_embeddings
+
+    def _shardings(self) -> list[tuple[str, Any]]:
+        return list(self._sharding_type_to_sharding.items())
+
+    def _forget_dynamic_configs(self) -> None:
+        configs: list[Any] = self._embedding_configs
+        self._embedding_configs: list[Any] = [config for config in configs if config.name not in self._tables]

@@ -1,0 +1,175 @@
+"""The sharders that a user hands to `DistributedModelParallel`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embedding_types import EmbeddingComputeKernel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingEnv2D
+
+from evictd_core.accounting import SHARDING_TYPES
+from evictd_core.errors import InputError
+from evictd_worker.tables import Table
+from evictd_worker.torchrec.collections import (
+    DynamicCollection,
+    ShardedDynamicEmbeddingBagCollection,
+    ShardedDynamicEmbeddingCollection,
+)
+from evictd_worker.torchrec.plans import Plan, PlanSource
+from evictd_worker.torchrec.settings import dynamic_table
+from evictd_worker.torchrec.store import CollectionStore
+
+_VIRTUAL_ROWS = 1_000_000
+"""The size that TorchRec's planner is told for a virtual table without a trigger count."""
+_OPTIMIZER_MARKS = ("_optimizer_classes", "_optimizer_kwargs", "_in_backward_optimizers")
+
+
+class _DynamicSharder:
+    """What the two sharders have in common. It comes before TorchRec's class."""
+
+    fused_params: Mapping[str, Any] | None
+    qcomm_codecs_registry: Any
+
+    def __init__(
+        self,
+        tables: Iterable[Table | str] = (),
+        *,
+        plan: PlanSource | None = None,
+        seed: int = 0,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        **torchrec_options: Any,
+    ) -> None:
+        super().__init__(**torchrec_options)
+        self._chosen: dict[str, Table | None] = {}
+        for table in [tables] if isinstance(tables, str | Table) else tables:
+            if not isinstance(table, str | Table):
+                raise InputError(f"tables holds {table!r:.60}; give each as a Table, or by its name")
+            name = table if isinstance(table, str) else table.name
+            if name in self._chosen:
+                raise InputError(f"table {name!r} is given twice")
+            self._chosen[name] = None if isinstance(table, str) else table
+        self._plan = None if plan is None else Plan(plan)
+        self._tbe_options = {"seed": seed, "grad_scaler": grad_scaler}
+
+    def _configs(self, module: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def _dynamic_tables(self, module: Any) -> dict[str, Table]:
+        return {
+            config.name: dynamic_table(config, self._chosen.get(config.name))
+            for config in self._configs(module)
+            if config.name in self._chosen
+            or config.use_virtual_table
+            or (self._plan and self._plan.is_dynamic(config.name))
+        }
+
+    def shardable_parameters(self, module: Any) -> dict[str, torch.nn.Parameter]:
+        """Show the planner each dynamic table at its trigger count, since its num_embeddings means nothing."""
+        parameters: dict[str, torch.nn.Parameter] = super().shardable_parameters(module)  # type: ignore[misc]
+        try:
+            tables = self._dynamic_tables(module)
+        except InputError:
+            return parameters  # only rank 0 plans, so leave it to `shard` to raise on all
+        for config in self._configs(module):
+            if table := tables.get(config.name):
+                rows = table.trigger_count or (
+                    _VIRTUAL_ROWS if config.use_virtual_table else config.num_embeddings
+                )
+                if table.counts_per_rank and torch.distributed.is_initialized():
+                    rows *= torch.distributed.get_world_size()
+                rows += -rows % (config.total_num_buckets or 1)
+                weight = torch.nn.Parameter(torch.empty(rows, table.dim, dtype=table.dtype, device="meta"))
+                original = vars(parameters[config.name])
+                vars(weight).update({mark: original[mark] for mark in _OPTIMIZER_MARKS if mark in original})
+                parameters[config.name] = weight
+        return parameters
+
+    def shard(
+        self,
+        module: Any,
+        params: dict[str, Any],
+        env: Any,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> Any:
+        device = device or torch.device("cpu")
+        tables = self._dynamic_tables(module)
+        if tables and isinstance(env, ShardingEnv2D):
+            raise InputError(
+                f"table {next(iter(tables))!r} is dynamic, and DMPCollection cannot train it: its replicas average "
+                "rows by position, and those of a dynamic table would hold different IDs; use DistributedModelParallel"
+            )
+        # `params` is changed in place, so that the model's `plan` shows what is really done.
+        for name, weight in self.shardable_parameters(module).items():
+            if self._plan and name in self._plan.tables:
+                rows, dim = weight.shape
+                params[name] = self._plan.apply(name, (rows, dim), params[name], env.world_size, device.type)
+            if name in tables:
+                params[name].compute_kernel = EmbeddingComputeKernel.CUSTOMIZED_KERNEL.value
+        if not tables:
+            return super().shard(module, params, env, device, module_fqn)  # type: ignore[misc]
+        return self._shard_dynamic(
+            module_fqn or "embeddings",
+            tables,
+            self._tbe_options,
+            module=module,
+            table_name_to_parameter_sharding=params,
+            env=env,
+            fused_params=self.fused_params,
+            device=device,
+            qcomm_codecs_registry=self.qcomm_codecs_registry,
+            module_fqn=module_fqn,
+        )
+
+    def _shard_dynamic(self, *arguments: Any, **options: Any) -> DynamicCollection:
+        raise NotImplementedError
+
+
+class DynamicEmbeddingBagCollectionSharder(_DynamicSharder, EmbeddingBagCollectionSharder):  # type: ignore[misc]
+    """Shards an `EmbeddingBagCollection`, and makes some of its tables dynamic.
+
+    Those are the `tables`, given as `Table`s or by name, and any with `use_virtual_table`. Each collection's
+    dynamic tables form one TBE, named by its path in the model. `plan` is the output of `evictd plan --json`,
+    or the path to it: its tables go where it says, and its dynamic ones are dynamic. `seed` and `grad_scaler`
+    are `DynamicTBE`'s, and other arguments, such as `fused_params`, are TorchRec's.
+    """
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        """All of them, though TorchRec's planner keeps the row-wise ones from CPUs."""
+        return list(SHARDING_TYPES)
+
+    def _configs(self, module: Any) -> list[Any]:
+        return list(module.embedding_bag_configs())
+
+    def _shard_dynamic(self, *arguments: Any, **options: Any) -> DynamicCollection:
+        order = self._sharded_module_order_overwrite
+        return ShardedDynamicEmbeddingBagCollection(
+            *arguments, **options, sharded_module_order_overwrite=order
+        )
+
+
+class DynamicEmbeddingCollectionSharder(_DynamicSharder, EmbeddingCollectionSharder):  # type: ignore[misc]
+    """As `DynamicEmbeddingBagCollectionSharder`, for an `EmbeddingCollection`."""
+
+    def _configs(self, module: Any) -> list[Any]:
+        return list(module.embedding_configs())
+
+    def _shard_dynamic(self, *arguments: Any, **options: Any) -> DynamicCollection:
+        return ShardedDynamicEmbeddingCollection(*arguments, **options)
+
+
+def dynamic_stores(model: torch.nn.Module) -> list[CollectionStore]:
+    """What to give the `Agent` of a sharded model: a store for each collection that has dynamic tables."""
+    collections = [module for module in model.modules() if isinstance(module, DynamicCollection)]
+    found = [name for collection in collections for name in collection._tables]
+    for sharder in getattr(model, "sharders", ()):
+        if isinstance(sharder, _DynamicSharder) and (unknown := sharder._chosen.keys() - found):
+            raise InputError(
+                f"table {min(unknown)!r} was given to the sharder, but no {sharder.module_type.__name__} "  # type: ignore[attr-defined]
+                "of the model has it"
+            )
+    if not collections:
+        raise InputError("the model has no dynamic tables; shard it with one of evictd's sharders first")
+    return [collection.dynamic_tables for collection in collections]

@@ -1,0 +1,65 @@
+"""One collection's dynamic tables, as the agent sees them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from evictd_core.errors import InputError
+from evictd_core.tables import TableSpec, TableStats
+from evictd_worker.stores import Gate
+from evictd_worker.tables import DynamicTBE
+
+
+class CollectionStore(torch.nn.Module):
+    """The dynamic tables that this rank holds of one collection, which may be none.
+
+    Sharding types and optimizers divide them among several `DynamicTBE`s. To the coordinator they are one
+    TBE, so that how a model is sharded has no bearing on when its tables are evicted.
+    """
+
+    def __init__(self, name: str, rank: int, tbes: Sequence[DynamicTBE]) -> None:
+        super().__init__()
+        self.name = name
+        self._tbes = sorted(tbes, key=_copy_ranks)
+        self._by_table = {table: tbe for tbe in self._tbes for table in tbe.tables}
+        # Equal keys on two ranks would tell torch.distributed.checkpoint that it may drop one rank's rows.
+        self.add_module(f"rank{rank}", torch.nn.ModuleList(self._tbes))
+
+    def tbe_of(self, table: str) -> DynamicTBE:
+        """What holds this rank's part of a table, for reading rows, setting scores or exporting."""
+        if table not in self._by_table:
+            raise InputError(
+                f"this rank holds no part of {table!r}; of {self.name!r} it has {list(self._by_table)}"
+            )
+        return self._by_table[table]
+
+    def ids(self, table: str) -> torch.Tensor:
+        return self.tbe_of(table).ids(table)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tbe.nbytes for tbe in self._tbes)
+
+    def table_specs(self) -> list[TableSpec]:
+        return [spec for tbe in self._tbes for spec in tbe.table_specs()]
+
+    def counts(self) -> dict[str, int]:
+        return {table: count for tbe in self._tbes for table, count in tbe.counts().items()}
+
+    def stats(self) -> dict[str, TableStats]:
+        return {table: stats for tbe in self._tbes for table, stats in tbe.stats().items()}
+
+    def set_gate(self, gate: Gate | None) -> None:
+        for tbe in self._tbes:
+            tbe.set_gate(gate)
+
+    def evict(self, keep: Mapping[str, int]) -> None:
+        named = {self.tbe_of(table) for table in keep}
+        for tbe in self._tbes:
+            if tbe in named:
+                tbe.evict({table: rows for table, rows in keep.items() if table in tbe.tables})
+
+
+def _copy_ranks(tbe: DynamicTBE) -> tuple[int, ...]:
+    placement = next(iter(tbe.tables.values())).placement
+    return placement.copy_ranks if placement else ()
