@@ -11,6 +11,7 @@ from evictd_worker.tables.jit import (
     address,
     inline,
     kernel,
+    later,
     mix64,
     pointer,
     prefetch,
@@ -79,7 +80,7 @@ def _counter(hashed: Scalar, which: Scalar) -> Scalar:
 @kernel
 def _sight(sketch: Array, ids: Array, counts: Array, salt: int, needed: int, passed: Array) -> None:
     for i in range(len(ids)):
-        prefetch(address(sketch, spread(mix64(ids[min(i + AHEAD, len(ids) - 1)] ^ salt), len(sketch))))
+        prefetch(address(sketch, spread(mix64(later(ids, i, AHEAD) ^ salt), len(sketch))))
         hashed = mix64(ids[i] ^ salt)
         line = pointer(address(sketch, spread(hashed, len(sketch))), np.uint8)
         for which in range(_COUNTERS):

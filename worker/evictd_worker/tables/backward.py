@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from evictd_worker.tables import threads
-from evictd_worker.tables.index import distinct
+from evictd_worker.tables.distinct import distinct
 from evictd_worker.tables.inputs import Call, Feature
 from evictd_worker.tables.jit import Array
 from evictd_worker.tables.ledger import Batch, Ledger, SumOverBlocks

@@ -1,7 +1,5 @@
 """What training and serving share: the two forms of a call, and reading rows into outputs."""
 
-import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from evictd_core.errors import InputError
 from evictd_core.tables import check_name
 from evictd_worker.tables import threads
+from evictd_worker.tables.access import Access
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.inputs import Call, Input, Router, describe
 from evictd_worker.tables.jit import Array
@@ -41,7 +40,7 @@ class TableGroup(nn.Module):
                 raise InputError(f"TBE {name!r} has two tables called {table.name!r}")
             self._tables[table.name] = table
         self._router = Router(name, self._tables.values())
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self._guard = Access(self.name)
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -85,7 +84,7 @@ class TableGroup(nn.Module):
 
     def counts(self) -> dict[str, int]:
         """The rows in each table."""
-        with self._lock:
+        with self._guard.lock:
             return {name: len(rows) for name, rows in self._rows.items()}
 
     def extra_repr(self) -> str:
@@ -125,19 +124,12 @@ class TableGroup(nn.Module):
         return table
 
     def _access(self) -> AbstractContextManager[object]:
-        if self._process != os.getpid():
-            if any(map(len, self._rows.values())):
-                raise RuntimeError(
-                    f"TBE {self.name!r} got its rows in another process, and a fork does not inherit them; "
-                    f"load a state_dict into a new TBE here"
-                )
-            self._lock, self._process = threading.RLock(), os.getpid()
-        return self._lock
+        return self._guard(lambda: any(map(len, self._rows.values())))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return {key: value for key, value in state.items() if key not in ("_lock", "_rows")}
+        return {key: value for key, value in state.items() if key not in ("_guard", "_rows")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self._guard = Access(self.name)

@@ -11,9 +11,10 @@ from evictd_worker.tables.jit import (
     Array,
     address,
     bits_float,
-    float_bits,
+    choose,
+    elements,
+    hashed,
     kernel,
-    mix64,
     pointer,
     prefetch,
     spread,
@@ -33,8 +34,9 @@ class Ghosts:
         self._empty = True
 
     def remember(self, ids: Array, scores: Array) -> None:
-        ghosts = np.empty(len(ids), np.int64)
-        _pack(ids, scores, ghosts)
+        ghosts = hashed(ids)
+        ghosts &= ~_SCORE
+        ghosts |= scores.view(np.uint32) >> 16 | _PRESENT
         ghosts.sort()  # Copies of a table must agree, whatever the order of their rows.
         _push(self._space.buckets, ghosts)
         self._empty = False
@@ -42,7 +44,7 @@ class Ghosts:
     def recall(self, ids: Array) -> tuple[int, Array]:
         """Forget these IDs. Returns how many were remembered, and their scores, with 0 for the others."""
         scores = np.zeros(len(ids), np.float32)
-        return (0 if self._empty else _recall(self._space.buckets, ids, scores)), scores
+        return (0 if self._empty else _recall(self._space.buckets, hashed(ids), scores)), scores
 
     def fit(self, rows: int) -> None:
         """Keep the size in proportion to the table's rows."""
@@ -64,34 +66,29 @@ class Ghosts:
 
 
 @kernel
-def _pack(ids: Array, scores: Array, ghosts: Array) -> None:
-    for i in range(len(ids)):
-        ghosts[i] = mix64(ids[i]) & ~_SCORE | _PRESENT | float_bits(scores[i]) >> 16
-
-
-@kernel
 def _push(buckets: Array, ghosts: Array) -> None:
     for i in range(len(ghosts)):
-        prefetch(address(buckets, spread(ghosts[min(i + AHEAD, len(ghosts) - 1)], len(buckets))))
+        if i + AHEAD < len(ghosts):
+            prefetch(address(buckets, spread(elements(ghosts)[i + AHEAD], len(buckets))))
         queue = pointer(address(buckets, spread(ghosts[i], len(buckets))), np.int64)
         carried = ghosts[i]
         for way in range(WAYS):  # Shift the queue as far as its first gap.
             present = queue[way]
-            queue[way] = carried if carried else present
-            carried = present if carried else 0
+            queue[way] = choose(carried == 0, present, carried)
+            carried = choose(carried == 0, 0, present)
 
 
 @kernel
-def _recall(buckets: Array, ids: Array, scores: Array) -> int:
+def _recall(buckets: Array, hashes: Array, scores: Array) -> int:
     count = 0
-    for i in range(len(ids)):
-        prefetch(address(buckets, spread(mix64(ids[min(i + AHEAD, len(ids) - 1)]), len(buckets))))
-        wanted = mix64(ids[i]) | _PRESENT | _SCORE
+    for i in range(len(hashes)):
+        if i + AHEAD < len(hashes):
+            prefetch(address(buckets, spread(elements(hashes)[i + AHEAD], len(buckets))))
+        wanted = hashes[i] | _PRESENT | _SCORE
         queue = pointer(address(buckets, spread(wanted, len(buckets))), np.int64)
         for way in range(WAYS):
             if queue[way] | _SCORE == wanted:
                 scores[i] = bits_float((queue[way] & _SCORE) << 16)
                 queue[way] = 0
                 count += 1
-                break
     return count

@@ -21,8 +21,10 @@ Array: TypeAlias = NDArray[Any]
 Scalar: TypeAlias = Any
 """A machine number or pointer inside a kernel."""
 
-AHEAD = 16
+AHEAD = 32
 """How many items ahead a loop asks for memory that it will need."""
+ROWS_AHEAD = 8
+"""The same for whole rows, each of which is several cache lines."""
 CACHE_LINE = 64
 
 _P = ParamSpec("_P")
@@ -59,7 +61,9 @@ def address(_: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         view = context.make_array(array)(context, builder, arguments[0])
-        offset = builder.mul(arguments[1], builder.extract_value(view.strides, 0))
+        known = array.ndim == 1 and array.layout == "C"
+        size = context.get_constant(types.int64, context.get_abi_sizeof(context.get_data_type(array.dtype)))
+        offset = builder.mul(arguments[1], size if known else builder.extract_value(view.strides, 0))
         return builder.add(builder.ptrtoint(view.data, offset.type), offset)
 
     return types.int64(array, types.int64), emit
@@ -78,7 +82,7 @@ def pointer(_: Any, location: Any, dtype: Any) -> Any:
 
 @_primitive
 def prefetch(_: Any, location: Any) -> Any:
-    """Start loading the cache line at an address. A wrong address is harmless."""
+    """Start loading the cache line at an address. An unmapped address is harmless, but slow."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(32)
@@ -113,6 +117,28 @@ def lowest_bit(_: Any, bits: Any) -> Any:
         return builder.cttz(arguments[0], cgutils.false_bit)
 
     return types.int64(types.int64), emit
+
+
+@_primitive
+def choose(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """One of two integers, without the branch that LLVM would make of a condition that is in fact random."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        chosen = builder.select(*arguments)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
+
+
+@_primitive
+def elements(_: Any, array: Any) -> Any:
+    """A contiguous array as a pointer, which spares each access the test for a negative index."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, arguments[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
 
 
 def _bitcast(source: Any, target: Any) -> Callable[..., Scalar]:
@@ -162,6 +188,12 @@ def mix64(value: Scalar) -> Scalar:
 def spread(hashed: Scalar, count: Scalar) -> Scalar:
     """Map the top half of a hash evenly onto 0 to `count` − 1, keeping its order."""
     return np.int64((np.uint64(hashed) >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))
+
+
+@inline
+def later(array: Array, index: Scalar, distance: Scalar) -> Scalar:
+    """The item that a loop will reach in `distance` turns, or else the last."""
+    return elements(array)[min(index + distance, len(array) - 1)]
 
 
 @inline
@@ -219,3 +251,16 @@ def encode(values: Scalar, dtype: int, dim: int, seed: Scalar, location: Scalar)
         else:
             half = min(np.uint32(np.uint32(rest - (112 << 23) + (noise >> 3)) >> 13), np.uint32(0x7C00))
         halves[j] = 0x7FFF if rest > 0x7F800000 else sign | half
+
+
+def hashed(ids: Array) -> Array:
+    """The hash of each ID. A loop of its own vectorises, and lets other loops look ahead for nothing."""
+    hashes = ids.copy()
+    _hash_in_place(hashes)
+    return hashes
+
+
+@kernel
+def _hash_in_place(values: Array) -> None:
+    for i in range(len(values)):
+        values[i] = mix64(values[i])

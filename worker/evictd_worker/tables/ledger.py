@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakSet
 
 import numpy as np
 
 from evictd_core.tables import AGE_BOUNDS, TableSpec, TableStats
-from evictd_worker.tables import policies
+from evictd_worker.tables import policies, threads
 from evictd_worker.tables.admission import Admission
 from evictd_worker.tables.config import Table
+from evictd_worker.tables.distinct import distinct
 from evictd_worker.tables.expiry import Expiry
 from evictd_worker.tables.ghosts import Ghosts
-from evictd_worker.tables.index import ABSENT, distinct
+from evictd_worker.tables.index import ABSENT
 from evictd_worker.tables.jit import Array
 from evictd_worker.tables.rows import Rows
 
@@ -78,11 +80,18 @@ class Ledger:
     def look_up(self, ids: Array) -> Batch:
         """Find and score the IDs that have rows, and see which of the others deserve one."""
         found = distinct(ids)
-        rows = self.rows.find(found.ids)
+        rows = np.empty(len(found.ids), np.int32)
+
+        def find(start: int, stop: int) -> None:
+            own = self.rows.find(found.ids[start:stop], rows[start:stop])
+            policies.touch(self.table.policy, self.rows.records, own, found.counts[start:stop], self.step)
+
+        work = len(rows) * threads.ID_WORK
+        threads.run([partial(find, *span) for span in threads.spans(len(rows), work)], work)
         wanted = missed = np.flatnonzero(rows == ABSENT)
-        counts = found.counts[missed]
+        counts = found.counts.take(missed)
         if not self.admission.takes_all:
-            new = found.ids[missed]
+            new = found.ids.take(missed)
             wanted = missed[self.admission.judge(new, counts, self.step) | self._is_pinned(new)]
         self._lookups += len(ids)
         self._misses += int(counts.sum())
@@ -95,14 +104,21 @@ class Ledger:
         chosen = batch.wanted
         if len(chosen) > allowed:
             chosen = chosen[self.ration(batch.ids[chosen], batch.counts[chosen], allowed)]
-        if len(chosen):
-            ids = batch.ids[chosen]
+        if not len(chosen):
+            return
+        ids, first = batch.ids.take(chosen), len(self.rows)
+
+        def append() -> None:
+            batch.rows[chosen] = self.rows.append(ids)
+
+        def recall() -> tuple[Array, Array]:
+            self.ghosts.fit(first + len(ids))
             returns, scores = self.ghosts.recall(ids)
             self._returns += returns
-            remembered = scores if self.table.policy == "blend" else 0.0
-            batch.rows[chosen] = self.rows.append(ids, self.step, remembered)
-            self.ghosts.fit(len(self.rows))
-        policies.touch(self.table.policy, self.rows.records, batch.rows, batch.counts, self.step)
+            return batch.counts.take(chosen), scores
+
+        _, history = threads.both(append, recall, len(ids) * threads.ID_WORK)
+        policies.start(self.table.policy, self.rows.records[first:], *history, self.step)
 
     def ration(self, ids: Array, merits: Array, allowed: int) -> Array:
         """Mark the best `allowed` of some new IDs, and count the others as turned away."""
@@ -142,10 +158,15 @@ class Ledger:
     def _remove(self, rows: Array) -> None:
         if not len(rows):
             return
-        removed = self.rows.remove(rows)
+        removed = self.rows.records.take(rows)
+        ids = removed["id"].copy()
+        remember = partial(self._remember, ids, removed, len(self.rows) - len(rows))
+        threads.both(partial(self.rows.remove, rows, ids), remember, len(rows) * threads.ID_WORK)
         self._follow_rows()
-        self.ghosts.fit(len(self.rows))
-        self.ghosts.remember(removed["id"].copy(), removed["score"].copy())
+
+    def _remember(self, ids: Array, removed: Array, rows_left: int) -> None:
+        self.ghosts.fit(rows_left)
+        self.ghosts.remember(ids, removed["score"])
         ages = policies.ages(removed, self.step)
         up_to = [np.count_nonzero(ages <= bound) for bound in AGE_BOUNDS]
         self._age_buckets += np.diff([0, *up_to, len(ages)])

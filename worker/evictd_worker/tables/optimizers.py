@@ -12,8 +12,8 @@ from evictd_worker.tables.config import check_choice, check_number
 from evictd_worker.tables.index import ABSENT
 from evictd_worker.tables.inputs import Feature
 from evictd_worker.tables.jit import (
-    AHEAD,
     FLOAT32,
+    ROWS_AHEAD,
     Array,
     Scalar,
     address,
@@ -21,6 +21,7 @@ from evictd_worker.tables.jit import (
     encode,
     inline,
     kernel,
+    later,
     mix64,
     pointer,
     prefetch_span,
@@ -178,7 +179,7 @@ def _place(
 @inline
 def _sum_terms(terms: Array, begin: Scalar, end: Scalar, dim: int, total: Scalar) -> None:
     for k in range(begin, end):
-        prefetch_span(terms[min(k + AHEAD // 2, len(terms) - 1)]["gradient"], 4 * dim)
+        prefetch_span(terms[min(k + ROWS_AHEAD, len(terms) - 1)]["gradient"], 4 * dim)
         gradient, scale = pointer(terms[k]["gradient"], np.float32), terms[k]["scale"]
         if k == begin:
             for j in range(dim):
@@ -233,7 +234,7 @@ def _update(
 ) -> None:
     total, decoded = pointer(address(scratch, 0), np.float32), pointer(address(scratch, dim), np.float32)
     for i in range(start, stop):
-        prefetch_span(address(words, max(rows[min(i + AHEAD // 2, stop - 1)], 0)), words.strides[0])
+        prefetch_span(address(words, max(later(rows, i, ROWS_AHEAD), 0)), words.strides[0])
         if rows[i] == ABSENT or bounds[i] == bounds[i + 1]:
             continue
         _sum_terms(terms, bounds[i], bounds[i + 1], dim, total)

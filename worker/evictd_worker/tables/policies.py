@@ -3,17 +3,23 @@
 A row's worth depends only on its own record and the step, so it can be compared between shards.
 """
 
+from functools import partial
+
 import numpy as np
 
+from evictd_worker.tables import threads
 from evictd_worker.tables.config import Policy
 from evictd_worker.tables.index import ABSENT
-from evictd_worker.tables.jit import AHEAD, Array, Scalar, address, inline, kernel, prefetch
+from evictd_worker.tables.jit import AHEAD, Array, address, choose, kernel, later, pointer, prefetch
 
 RECORD = np.dtype([("id", np.int64), ("seen", np.uint32), ("score", np.float32)], align=True)
 """`seen` is the step of the last lookup, modulo 2^32. `score` counts lookups, unless the trainer sets it."""
+_SEEN, _SCORE = 2, 3  # The same fields, as 32-bit words.
 
-_BLEND, _RECENCY, _SCORE = range(3)
-_FORMULAS = {"blend": _BLEND, "lru": _RECENCY, "ttl": _RECENCY, "lfu": _SCORE, "score": _SCORE}
+_SAMPLE = 4096
+
+_BLEND, _BY_AGE, _BY_SCORE = range(3)
+_FORMULAS = {"blend": _BLEND, "lru": _BY_AGE, "ttl": _BY_AGE, "lfu": _BY_SCORE, "score": _BY_SCORE}
 
 
 def ages(records: Array, step: int) -> Array:
@@ -23,49 +29,64 @@ def ages(records: Array, step: int) -> Array:
 
 def touch(policy: Policy, records: Array, rows: Array, counts: Array, step: int) -> None:
     """Note `counts` lookups of each of these rows."""
-    _touch(records, rows, counts, step, 0.0 if policy == "score" else 1.0)
+    _touch(records, rows, counts, step, int(policy != "score"), np.zeros(16, RECORD))
+
+
+def start(policy: Policy, records: Array, counts: Array, remembered: Array, step: int) -> None:
+    """Score new rows. Only "blend" lets an ID that returns carry on from its old score."""
+    records["seen"] = step & 0xFFFFFFFF
+    records["score"] = 0 if policy == "score" else counts
+    if policy == "blend":
+        records["score"] += remembered
 
 
 def worth(policy: Policy, records: Array, step: int) -> Array:
     """What each row is worth under a policy that needs no weights. The lowest go first."""
     values = np.empty(len(records), np.float32)
-    _worth(records, _FORMULAS[policy], step, values)
+    parts = threads.spans(len(records), 4 * len(records))
+    tasks = [partial(_worth, records[a:b], _FORMULAS[policy], step, values[a:b]) for a, b in parts]
+    threads.run(tasks, 4 * len(records))
     return values
 
 
 def lowest(values: Array, ids: Array, count: int) -> Array:
     """The positions, in order, of exactly `count` lowest values. Among equals the smaller ID is lower."""
+    candidates = _candidates(values, count)
+    values = values.take(candidates)
     cutoff = np.partition(values, count - 1)[count - 1]
-    chosen = np.flatnonzero(values <= cutoff)
-    if spare := len(chosen) - count:
-        tied = np.flatnonzero(values[chosen] == cutoff)
-        tied_ids = ids[chosen[tied]]
-        chosen = np.delete(chosen, tied[tied_ids >= np.partition(tied_ids, -spare)[-spare]])
-    return chosen
+    chosen = values <= cutoff
+    if spare := np.count_nonzero(chosen) - count:
+        tied = np.flatnonzero(values == cutoff)
+        tied_ids = ids[candidates.take(tied)]
+        chosen[tied] = tied_ids < np.partition(tied_ids, -spare)[-spare]
+    return candidates.compress(chosen)
 
 
-@inline
-def _age(record: Scalar, step: int) -> Scalar:
-    return np.float32(np.int32(step - record["seen"]) & 0x7FFFFFFF)
+def _candidates(values: Array, count: int) -> Array:
+    """Positions that include the `count` lowest and all their equals. A sample keeps the others few."""
+    sample = np.sort(values[:: max(1, len(values) // _SAMPLE)])
+    rank = len(sample) * count // len(values) + _SAMPLE // 50
+    if rank < len(sample) and len(candidates := np.flatnonzero(values <= sample[rank])) >= count:
+        return candidates
+    return np.arange(len(values))
 
 
 @kernel
-def _touch(records: Array, rows: Array, counts: Array, step: int, weight: float) -> None:
+def _touch(records: Array, rows: Array, counts: Array, step: int, weight: int, spare: Array) -> None:
     for i in range(len(rows)):
-        prefetch(address(records, rows[min(i + 2 * AHEAD, len(rows) - 1)]))
-        if rows[i] != ABSENT:
-            record = records[rows[i]]
-            record["seen"] = step
-            record["score"] += np.float32(weight * counts[i])
+        prefetch(address(records, max(later(rows, i, AHEAD), 0)))
+        record = choose(rows[i] == ABSENT, address(spare, i & 15), address(records, rows[i]))
+        pointer(record, np.uint32)[_SEEN] = step
+        pointer(record, np.float32)[_SCORE] += np.float32(weight * counts[i])
 
 
 @kernel
 def _worth(records: Array, formula: int, step: int, values: Array) -> None:
+    steps, scores = pointer(address(records, 0), np.int32), pointer(address(records, 0), np.float32)
     for row in range(len(records)):
-        record = records[row]
+        age = np.float32(np.int32((step - steps[4 * row + _SEEN]) & 0x7FFFFFFF))
+        score = scores[4 * row + _SCORE]
         if formula == _BLEND:
-            values[row] = np.sqrt(record["score"]) / (_age(record, step) + np.float32(3))
-        elif formula == _RECENCY:
-            values[row] = -_age(record, step)
+            values[row] = np.sqrt(score) / (age + np.float32(3))
         else:
-            values[row] = record["score"]
+            values[row] = -age if formula == _BY_AGE else score

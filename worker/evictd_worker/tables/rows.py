@@ -32,19 +32,20 @@ class Rows:
     def records(self) -> Array:
         return self._records.array
 
-    def find(self, ids: Array) -> Array:
-        return self._index.find(self.records, ids)
+    def find(self, ids: Array, out: Array | None = None) -> Array:
+        rows = np.empty(len(ids), np.int32) if out is None else out
+        self._index.find(self.records, ids, rows)
+        return rows
 
-    def append(self, ids: Array, step: int = 0, scores: Array | float = 0.0) -> Array:
-        """Give rows to distinct IDs that have none. Their weights are blank until `fill` or `write`."""
+    def append(self, ids: Array) -> Array:
+        """Give rows to distinct IDs that have none. Scores are unset, and weights blank."""
         first, count = len(self), len(self) + len(ids)
         if count > MAX_ROWS:
             raise OverflowError(f"table {self.table.name!r} is limited to {MAX_ROWS} rows on one rank")
         self.weights.resize(count)
         self._records.resize(count)
-        added = self.records[first:]
-        added["id"], added["seen"], added["score"] = ids, step & 0xFFFFFFFF, scores
-        self._index.add(self.records, first)
+        self.records["id"][first:] = ids
+        self._index.add(self.records, ids)
         if self.changes:
             self.changes.grow(count)
         return np.arange(first, count, dtype=np.int32)
@@ -52,14 +53,14 @@ class Rows:
     def fill(self) -> None:
         threads.run(self.weights.fill_tasks(self.records), self.weights.words.size)
 
-    def remove(self, rows: Array) -> Array:
-        """Drop rows, given in rising order, and move the last rows into the gaps. Returns their records."""
+    def remove(self, rows: Array, ids: Array) -> None:
+        """Drop rows, given in rising order with their IDs, and move the last rows into the gaps."""
         count = len(self) - len(rows)
         gaps = rows[: np.searchsorted(rows, count)]
         stays = np.ones(len(rows), np.bool_)
         stays[rows[len(gaps) :] - count] = False
         movers = np.flatnonzero(stays) + count
-        removed, moved = self.records.take(rows), self.records.take(movers)
+        moved = self.records.take(movers)
 
         if not self.weights.all_blank:
             self.fill()
@@ -68,13 +69,12 @@ class Rows:
         self.records.put(gaps, moved)
         self._records.resize(count)
         if self._index.suits(count):
-            self._index.redirect(removed["id"].copy(), rows, np.full(len(rows), ABSENT))
+            self._index.redirect(ids, rows, np.full(len(rows), ABSENT))
             self._index.redirect(moved["id"].copy(), movers, gaps)
         else:
             self._index.rebuild(self.records)
         if self.changes:
-            self.changes.note_removed(rows, removed["id"], movers, gaps)
-        return removed
+            self.changes.note_removed(rows, ids, movers, gaps)
 
     def clear(self) -> None:
         self.weights.resize(0)

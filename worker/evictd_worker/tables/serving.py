@@ -94,7 +94,8 @@ class ServingTBE(TableGroup):
             if full:
                 rows.clear()
             gone = rows.find(own["evicted"].numpy())
-            rows.remove(np.sort(gone[gone != ABSENT]).astype(np.int64))
+            gone = np.sort(gone[gone != ABSENT]).astype(np.int64)
+            rows.remove(gone, rows.records["id"][gone])
             rows.write(own["ids"].numpy(), own["weights"])
 
     def _make_rows(self) -> None:

@@ -3,12 +3,18 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
 Task = Callable[[], object]
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 
-_LEAST_WORK = 1 << 16
+ID_WORK = 16
+"""Finding an ID takes about as long as touching this many weights."""
+
+_LEAST_WORK = 1 << 17
 """Below this many weights, waking a thread costs more than it saves."""
 
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -19,8 +25,16 @@ _openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None
 def spans(count: int, work: int) -> Iterator[tuple[int, int]]:
     """Cut `count` items, which touch `work` weights in all, into ranges that threads can share."""
     threads = torch.get_num_threads()
-    parts = 1 if threads == 1 else max(1, min(4 * threads, work // (4 * _LEAST_WORK)))
+    parts = 1 if threads == 1 else max(1, min(2 * threads, work // _LEAST_WORK))
     return ((count * part // parts, count * (part + 1) // parts) for part in range(parts))
+
+
+def both(first: Callable[[], _A], second: Callable[[], _B], work: int) -> tuple[_A, _B]:
+    """The results of two tasks, done side by side if that pays."""
+    firsts: list[_A] = []
+    seconds: list[_B] = []
+    run([lambda: firsts.append(first()), lambda: seconds.append(second())], work)
+    return firsts[0], seconds[0]
 
 
 def run(tasks: Sequence[Task], work: int) -> None:

@@ -9,14 +9,15 @@ from evictd_worker.tables.config import DTYPES, Table
 from evictd_worker.tables.index import ABSENT
 from evictd_worker.tables.inputs import Feature
 from evictd_worker.tables.jit import (
-    AHEAD,
     FLOAT32,
     NEAREST,
+    ROWS_AHEAD,
     Array,
     address,
     decode,
     encode,
     kernel,
+    later,
     mix32,
     mix64,
     multiply_add,
@@ -162,7 +163,7 @@ def _pool(
         share = np.float32(1) / np.float32(end - begin) if mean else np.float32(1)
         blank = True
         for i in range(begin, end):
-            prefetch_span(address(words, max(rows[min(i + AHEAD, len(rows) - 1)], 0)), size)
+            prefetch_span(address(words, max(later(rows, i, 2 * ROWS_AHEAD), 0)), size)
             if rows[i] == ABSENT:
                 continue
             values = decode(address(words, rows[i]), dtype, dim, decoded)
@@ -182,9 +183,8 @@ def _pool(
 @kernel
 def _move(words: Array, sources: Array, targets: Array) -> None:
     for i in range(len(sources)):
-        later = min(i + AHEAD // 2, len(sources) - 1)
-        prefetch_span(address(words, sources[later]), words.strides[0])
-        prefetch_span(address(words, targets[later]), words.strides[0])
+        prefetch_span(address(words, later(sources, i, ROWS_AHEAD)), words.strides[0])
+        prefetch_span(address(words, later(targets, i, ROWS_AHEAD)), words.strides[0])
         source = pointer(address(words, sources[i]), np.uint32)
         target = pointer(address(words, targets[i]), np.uint32)
         for j in range(words.shape[1]):
