@@ -1,0 +1,1 @@
+"""A real daemon and two real trainers, started, watched and stopped from one process."""

@@ -1,0 +1,155 @@
+"""One of the demo's trainer processes.
+
+Each ID has its row on one rank. In a step, each rank looks up the IDs that it owns, the ranks exchange
+rows, each scores its own part of the batch, and the gradients go back to the owners. A twin of the model,
+which no agent limits, trains alongside to measure what the run needs without eviction.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from evictd.trials.demo.messages import TRAINERS, Plan, Progress, TableFigures
+from evictd.trials.demo.model import BATCH_SIZE, LabelScale, make_tbe, predict
+from evictd.trials.events import EventFile, Events
+from evictd.trials.hashing import mix
+from evictd.trials.timeline import table_bytes
+from evictd_worker import Agent, DynamicTBE
+
+_STEPS_BETWEEN_MESSAGES = 16
+_PACED_STEP_SECONDS = 0.02
+"""A timed run is for watching, so it leaves the processor to others and moves slowly enough for a graph."""
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """The sum over all trainers."""
+    total = tensor.detach().clone()
+    dist.all_reduce(total)
+    return total
+
+
+class Trainer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._rank, self._tables = plan, plan["rank"], plan["tables"]
+        self.tbe, self._twin = (make_tbe(self._tables, plan["seed"]) for _ in range(2))
+        self._labels = LabelScale()
+        self._events = 0
+        self._squared_errors = torch.zeros(3, dtype=torch.float64)  # of the model, its twin and the baseline
+        self._evicted: Counter[str] = Counter()
+        self._step_bytes: list[list[int]] = []
+
+    def run(self, agent: Agent, stop: threading.Event) -> None:
+        started, duration = None, self._plan["duration"]
+        for step, batch in enumerate(self._batches(), start=1):
+            self._learn(batch)
+            self._step_bytes.append(list(table_bytes(self.tbe).values()))
+            self._end_step(agent)
+            started = started or time.monotonic()  # after the first step, which may compile kernels
+            elapsed = time.monotonic() - started
+            if duration is not None:
+                time.sleep(max(0, step * _PACED_STEP_SECONDS - elapsed))
+            if step % _STEPS_BETWEEN_MESSAGES == 0:
+                fraction = self._events / self._plan["events"] if duration is None else elapsed / duration
+                fraction, stopping = summed(torch.tensor([fraction, stop.is_set()])).tolist()
+                if stopping or fraction >= TRAINERS:
+                    break
+                self._tell(fraction / TRAINERS, finished=False)
+        # Stay in the job, so that the last commands are carried out and the daemon's figures can be checked.
+        while not summed(torch.tensor([float(stop.wait(0.02))])):
+            self._end_step(agent)
+            self._tell(1, finished=True)
+
+    def _batches(self) -> Iterator[Events]:
+        plan = self._plan
+        file = EventFile(path=Path(plan["events_path"]), tables=tuple(self._tables), events=plan["events"])
+        yield from file.batches(BATCH_SIZE)
+        while plan["duration"] is not None:
+            yield from file.batches(BATCH_SIZE)
+
+    def _learn(self, batch: Events) -> None:
+        own_rows = torch.stack([self._look_up(tbe, batch) for tbe in (self.tbe, self._twin)])
+        rows = summed(own_rows).requires_grad_()
+        part = slice(self._rank, None, TRAINERS)
+        predictions = torch.stack([predict(model_rows[part]) for model_rows in rows])
+        errors = self._labels.errors(predictions, batch.labels[part])
+        baseline = self._labels.errors(torch.zeros_like(predictions[:1]), batch.labels[part])
+        self._squared_errors += torch.cat([errors, baseline]).square().sum(1)
+
+        self._labels.add(batch.labels)
+        (predictions - self._labels.standard(batch.labels[part])).square().sum().backward()
+        own_rows.backward(summed(cast(Tensor, rows.grad)))
+        self._events += len(batch)
+
+    def _look_up(self, tbe: DynamicTBE, batch: Events) -> Tensor:
+        """Rows as [events, tables, dim]. An ID that is absent, or another rank's, is an empty bag: zeros."""
+        bags = {}
+        for table, ids in batch.ids.items():
+            owned = batch.present[table] & (mix(ids) % TRAINERS == self._rank)
+            bags[table] = (torch.from_numpy(ids[owned]), torch.from_numpy(np.cumsum(owned) - owned))
+        rows = tbe(bags)
+        return torch.stack([rows[table] for table in self._tables], dim=1)
+
+    def _end_step(self, agent: Agent) -> None:
+        before = dict(self.tbe.counts())
+        agent.step()
+        self._evicted += Counter(before) - Counter(self.tbe.counts())
+
+    def _tell(self, fraction: float, *, finished: bool) -> None:
+        """Sum the figures of all ranks, and have the first pass them to the demo."""
+        counts, sizes, stats = self.tbe.counts(), table_bytes(self.tbe), self.tbe.stats()
+        tables = {}
+        for name in self._tables:
+            own = [counts[name], sizes[name], self._evicted[name]]
+            own += [stats[name].lookups, stats[name].misses, stats[name].turned_away]
+            ids, size, evicted, lookups, misses, turned_away = summed(torch.tensor(own)).tolist()
+            tables[name] = TableFigures(
+                ids=ids, bytes=size, evicted=evicted, lookups=lookups, misses=misses, turned_away=turned_away
+            )
+        twin = [self._twin.nbytes, sum(table.misses for table in self._twin.stats().values())]
+        twin_bytes, twin_misses = summed(torch.tensor(twin)).tolist()
+        model, unlimited, baseline = (summed(self._squared_errors) / self._events).sqrt().tolist()
+        # The ranks take each step together, so these sums are of bytes that were held at one moment.
+        steps = summed(torch.tensor(self._step_bytes)).tolist() if self._step_bytes else []
+        self._step_bytes.clear()
+        progress = Progress(
+            events=self._events,
+            fraction=fraction,
+            tables=tables,
+            loss={"model": model, "without_eviction": unlimited, "baseline": baseline},
+            bytes_without_eviction=twin_bytes,
+            misses_without_eviction=twin_misses,
+            step_bytes=[dict(zip(self._tables, step, strict=True)) for step in steps],
+            finished=finished,
+        )
+        if self._rank == 0:
+            print(json.dumps(progress), flush=True)
+
+
+def main() -> None:
+    plan: Plan = json.loads(sys.argv[1])
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+    dist.init_process_group("gloo", f"file://{plan['rendezvous']}", rank=plan["rank"], world_size=TRAINERS)
+    trainer = Trainer(plan)
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    with Agent([trainer.tbe], plan["address"]) as agent:
+        trainer.run(agent, stop)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""One run of a replay: batches of IDs through real tables, under a real coordinator's budget."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from evictd.config import Config, TableConfig
+from evictd.trials.hashing import Ids
+from evictd.trials.replay.local_job import LocalJob
+from evictd.trials.replay.results import Run, TableResult, Unlimited
+from evictd.trials.timeline import Timeline
+from evictd_worker import DynamicTBE, Table
+from evictd_worker.tables.config import Policy
+
+DEFAULT_TBE = "tbe"
+
+Batch = Mapping[str, Ids]
+Split = Literal["thresholds", "adaptive"]
+
+
+def replay(
+    batches: Iterable[Batch],
+    dims: Mapping[str, int],
+    memory_target: int,
+    *,
+    trigger_counts: Mapping[str, int] | None = None,
+    split: Split = "thresholds",
+    policy: Policy = "blend",
+    settings: Config | None = None,
+    seed: int = 0,
+) -> Run:
+    """Look up each batch of IDs, by table, as a training step would.
+
+    Args:
+        batches: int64 arrays by table. A batch may leave tables out.
+        dims: The tables, and the width of each.
+        memory_target: The budget in bytes.
+        trigger_counts: For every table or for none, which gives equal shares. They override `settings`.
+        split: As in the config.
+        policy: The eviction policy of every table.
+        settings: The rest of the config. Tables share one TBE unless it gives them a `tbe`.
+        seed: For the tables' hashing and sampling.
+    """
+    config = _config(settings or Config(memory_target="auto"), memory_target, split, trigger_counts or {})
+    tbes = _tbes(dims, config, policy, seed)
+    job = LocalJob(tbes, config)
+    specs = job.declaration.specs
+    timeline, peaks = Timeline(), dict.fromkeys(dims, 0)
+    trims, evicted = dict.fromkeys(dims, 0), dict.fromkeys(dims, 0)
+    for batch in batches:
+        for tbe in tbes:
+            tbe.observe({name: torch.from_numpy(batch[name]) for name in tbe.tables if name in batch})
+        counts = job.stores.counts()
+        sizes = {
+            spec.name: spec.fixed_bytes + ids * spec.row_bytes
+            for spec, ids in zip(specs, counts, strict=True)
+        }
+        timeline.add(sizes)
+        peaks = {name: max(peak, sizes[name]) for name, peak in peaks.items()}
+        job.step()
+        for spec, before, after in zip(specs, counts, job.stores.counts(), strict=True):
+            if after < before:
+                trims[spec.name] += 1
+                evicted[spec.name] += before - after
+
+    status, stats = job.status(), job.stores.stats()
+    results = {
+        spec.name: TableResult(
+            tbe=status.tables[spec.name].tbe,
+            lookups=stats[spec.name].lookups,
+            misses=stats[spec.name].misses,
+            evictions=trims[spec.name],
+            evicted_ids=evicted[spec.name],
+            returns=stats[spec.name].returns,
+            turned_away=stats[spec.name].turned_away,
+            peak_bytes=peaks[spec.name],
+            ids=status.tables[spec.name].ids,
+            share=status.tables[spec.name].share,
+            row_bytes=spec.row_bytes,
+            fixed_bytes=spec.fixed_bytes,
+        )
+        for spec in specs
+    }
+    return Run(
+        config=config,
+        memory_target=memory_target,
+        policy=policy,
+        peak_bytes=timeline.peak,
+        tables={name: results[name] for name in dims},
+        timeline=timeline.samples(),
+        warnings=tuple(status.warnings),
+    )
+
+
+def replay_unlimited(batches: Iterable[Batch], dims: Mapping[str, int]) -> Unlimited:
+    """The same lookups with no agent. Memory grows with the log's distinct IDs."""
+    tbe = DynamicTBE(DEFAULT_TBE, [Table(name, dim) for name, dim in dims.items()])
+    for batch in batches:
+        tbe.observe({name: torch.from_numpy(ids) for name, ids in batch.items()})
+    stats = tbe.stats().values()
+    misses, lookups = sum(table.misses for table in stats), sum(table.lookups for table in stats)
+    return Unlimited(peak_bytes=tbe.nbytes, miss_rate=misses / max(1, lookups))
+
+
+def _config(settings: Config, memory_target: int, split: Split, trigger_counts: Mapping[str, int]) -> Config:
+    overridden = {
+        name: replace(settings.table(name) or TableConfig(), trigger_count=count, keep_count=None)
+        for name, count in trigger_counts.items()
+    }
+    return replace(
+        settings,
+        memory_target=memory_target,
+        ceiling=settings.ceiling and max(memory_target + 1, settings.ceiling_for(memory_target)),
+        split=split,
+        observe=False,
+        tables={**settings.tables, **overridden},
+    )
+
+
+def _tbes(dims: Mapping[str, int], config: Config, policy: Policy, seed: int) -> list[DynamicTBE]:
+    groups: dict[str, list[Table]] = {}
+    for name, dim in dims.items():
+        configured = config.table(name) or TableConfig()
+        table = Table(name, dim, policy=policy, evictable=configured.evictable)
+        groups.setdefault(configured.tbe or DEFAULT_TBE, []).append(table)
+    return [DynamicTBE(name, tables, seed=seed) for name, tables in groups.items()]

@@ -1,0 +1,200 @@
+import json
+import os
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from evictd.cli.main import cli
+from evictd.config import load_config
+from evictd.trials.synthetic import drifting_events
+from tests.support.daemon import evictd
+
+pytestmark = pytest.mark.xdist_group("replay")
+
+ODD_NAME = '<img src=x> "é" [red]'
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("log")
+    (events,) = drifting_events(folder, events=10_000).batches(10_000)
+    items = [f"sku-{item:x}" for item in events.ids["item"]]
+    rows = np.column_stack([events.ids["user"], items, items, np.arange(10_000)])
+    np.savetxt(
+        folder / "log.csv",
+        rows,
+        "%s",
+        ",",
+        header=f"user,item,{ODD_NAME},time",
+        comments="",
+        encoding="utf-8",
+    )
+    return folder / "log.csv"
+
+
+def replay(log, *arguments, columns="user,item"):
+    command = ["replay", log, "--id-columns", columns, "--dim", "8", "--batch-size", "100", *arguments]
+    return CliRunner().invoke(cli, list(map(str, command)), catch_exceptions=False)
+
+
+def figures(log, *arguments, **options):
+    result = replay(log, *arguments, "--json", **options)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def test_every_combination_is_run(log):
+    budgets = ["--memory-target", "64KiB,16KiB", "--memory-target", "32KiB"]
+    found = figures(
+        log, *budgets, "--policy", "lru,lfu", "--split", "thresholds,adaptive", "--time-column", "time"
+    )
+    runs = {(run["split"], run["policy"], run["memory_target"] // 1024): run for run in found["runs"]}
+    assert list(runs) == [
+        (s, p, m) for s in ("thresholds", "adaptive") for p in ("lru", "lfu") for m in (16, 32, 64)
+    ]
+    assert runs["thresholds", "lru", 32]["miss_rate"] != runs["thresholds", "lfu", 32]["miss_rate"]
+    for run in runs.values():
+        assert run["peak_bytes"] <= run["ceiling"]
+        assert run["miss_rate"] == sum(table["misses"] for table in run["tables"].values()) / 20_000
+
+
+def test_a_percentage_is_of_the_memory_that_no_eviction_needs(log):
+    found = figures(log, "--memory-target", "50%,100%", "--dim", "item=32", columns="user,item,user+item")
+    half, whole = found["runs"]
+    assert whole["memory_target"] == whole["peak_bytes"] == found["without_eviction"]["peak_bytes"]
+    assert whole["miss_rate"] == found["without_eviction"]["miss_rate"] < half["miss_rate"]
+    assert 2 * half["memory_target"] - whole["memory_target"] in (0, 1)
+    assert whole["tables"]["item"]["row_bytes"] == whole["tables"]["user+item"]["row_bytes"] + 4 * (32 - 8)
+
+
+def test_the_table_has_a_line_for_each_budget_and_table(log):
+    (run,) = figures(log, "--memory-target", "32KiB")["runs"]
+    result = replay(log, "--memory-target", "32KiB")
+    lines = {line.split()[0]: line.split() for line in result.stdout.splitlines() if line}
+    item = run["tables"]["item"]
+    counts = [f"{item[key]:,}" for key in ("evictions", "evicted_ids", "returns", "turned_away")]
+    assert lines["item"][1:7] == [f"{item['miss_rate']:.2%}", *counts, f"{item['peak_bytes'] / 1024:.1f}"]
+    assert lines["32.0"][2] == f"{run['miss_rate']:.2%}"
+    assert "Run 1 of 1: 32.0 KiB" in result.stderr
+
+
+def test_the_config_is_for_the_smallest_budget_that_meets_the_rate(log, tmp_path):
+    given, written = tmp_path / "given.toml", tmp_path / "written.toml"
+    given.write_text(
+        f"""memory_target = "1MiB"
+        ceiling = "1.5MiB"
+        victims = "over_keep"
+        tables.user = {{trigger_count = 10_000, tbe = "people"}}
+        tables.'{ODD_NAME}' = {{training_id_eviction_trigger_count = 30_000}}""",
+        encoding="utf-8",
+    )
+    columns = f"user,{ODD_NAME}"
+    trial = ["--config", given, "--memory-target", "16KiB,32KiB,64KiB"]
+    middle = figures(log, *trial, columns=columns)["runs"][1]
+    found = figures(
+        log, *trial, "--max-miss-rate", middle["miss_rate"], "--write-config", written, columns=columns
+    )
+
+    config = load_config(written)
+    assert (found["chosen"], config.memory_target, config.ceiling) == (1, 32 * 1024, 48 * 1024)
+    assert (config.victims, config.tables["user"].tbe) == ("over_keep", "people")
+    assert figures(log, "--config", written, columns=columns)["runs"] == [middle]
+    assert CliRunner().invoke(cli, ["check", str(written)]).exit_code == 0
+
+
+def test_no_config_is_written_for_a_rate_that_no_budget_meets(log, tmp_path):
+    result = replay(
+        log, "--memory-target", "16KiB", "--max-miss-rate", "1%", "--write-config", tmp_path / "c.toml"
+    )
+    assert result.exit_code == 1
+    assert "no budget tried misses at most 1.00%; the best was" in result.stderr
+    assert not (tmp_path / "c.toml").exists()
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), set()
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.update(dict(attributes))
+
+    def handle_data(self, text):
+        self.texts.add(text)
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(log, tmp_path):
+    report = tmp_path / "report.html"
+    found = figures(log, "--memory-target", "10%,50%", "--report", report, columns=f"user,{ODD_NAME}")
+    page = Page(report.read_text(encoding="utf-8"))
+    assert (page.tags.count("svg"), page.tags.count("circle")) == (3, 2)
+    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"src", "href"} & page.attributes
+    assert {ODD_NAME, "Miss rate against memory", "Memory over time"} <= page.texts
+    assert {f"{run['miss_rate']:.2%}" for run in found["runs"]} <= page.texts
+
+
+def test_another_process_repeats_a_replay_exactly(log, tmp_path):
+    arguments = [
+        "--memory-target",
+        "8KiB,25%",
+        "--split",
+        "thresholds,adaptive",
+        "--seed",
+        "7",
+        "--json",
+        "--report",
+    ]
+    here = replay(log, *arguments, tmp_path / "here.html")
+    fixed = ["--id-columns", "user,item", "--dim", "8", "--batch-size", "100"]
+    there = evictd("replay", log, *fixed, *arguments, tmp_path / "there.html", env={"PYTHONHASHSEED": "1"})
+    assert there.stdout == here.stdout
+    assert (tmp_path / "there.html").read_bytes() == (tmp_path / "here.html").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--memory-target", "lots"], "--memory-target: 'lots' is not a size"),
+        (["--memory-target", "0%"], "--memory-target: '0%' is not a percentage"),
+        (["--policy", "l2"], "--policy: "),
+        (["--split", "even"], "--split: "),
+        (["--dim", "0"], "--dim: '0' is not allowed"),
+        (["--dim", "usr=4"], "--dim: there is no table 'usr'; the tables are user, item"),
+        (["--max-miss-rate", "20"], "write 0.2 or 20%"),
+        (["--write-config", "c.toml"], "--write-config needs --max-miss-rate"),
+        (["--report", "no/such/folder.html"], "cannot be written"),
+        (["--time-column", "day"], "there is no column 'day'"),
+    ],
+)
+def test_a_bad_option_is_refused_before_any_run(log, arguments, message):
+    result = replay(log, *arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr.splitlines()[-1]
+    assert "Run 1" not in result.stderr
+
+
+def test_the_log_cannot_be_overwritten(log):
+    assert "already reads or writes that file" in replay(log, "--report", log).stderr
+
+
+def test_a_bare_install_has_help_and_asks_for_the_extra(log):
+    bare = "import sys; sys.modules.update(torch=None, numba=None, pyarrow=None); import evictd.cli.main as m; m.main()"
+
+    def run(*arguments):
+        return subprocess.run(
+            [sys.executable, "-c", bare, *arguments], capture_output=True, text=True, timeout=60
+        )
+
+    assert "replay" in run("--help").stdout
+    for command in (["demo"], ["replay", os.fspath(log), "--id-columns", "user"]):
+        assert (
+            run(*command).stderr
+            == f"evictd: {command[0]} needs the worker extra: pip install 'evictd[worker]'\n"
+        )
