@@ -20,14 +20,14 @@ from evictd_worker.tables.jit import (
 from evictd_worker.tables.memory import Region
 
 _COUNTERS = 4
-_BYTES_PER_ID = 8
+_BYTES_PER_ID = 16
 
 
 class Admission:
     """Judges IDs that have no row. Its answers do not depend on their order within a batch.
 
     Sightings are counted in a count-min sketch of bytes, with an ID's four counters in one cache line. All
-    counters are halved after one sighting for every 8 bytes, so that the sketch never fills up.
+    counters are halved after one sighting for every 16 bytes, so that the sketch never fills up.
     """
 
     def __init__(self, table: Table, seed: int) -> None:
@@ -36,7 +36,7 @@ class Admission:
         self._sketch = Region(np.uint8, (CACHE_LINE,))
         self._sightings = 0
         if self._after > 1:
-            size = table.sketch_bytes or _BYTES_PER_ID * (table.trigger_count or 1 << 17)
+            size = table.sketch_bytes or _BYTES_PER_ID * (table.trigger_count or 1 << 16)
             self._sketch.resize(max(1, size // CACHE_LINE))
 
     @property

@@ -54,7 +54,7 @@ class Table:
         ttl_steps: Drop a row after this many training forwards without a lookup, under any policy.
         ttl_seconds: The same, by the TBE's clock.
         admit_after: Give an ID a row at this sighting.
-        sketch_bytes: The memory that counts sightings. By default 8 × `trigger_count`, or else 1 MiB.
+        sketch_bytes: The memory that counts sightings. By default 16 × `trigger_count`, or else 1 MiB.
         admit_probability: The chance that a sighting gives an ID a row.
         features: The inputs that read this table. By default, the one with the table's name.
         pooling: How a bag of rows becomes one.

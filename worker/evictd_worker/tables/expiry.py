@@ -28,6 +28,11 @@ class Expiry:
             self._mark(step, now, self._seconds / _SWEEPS)
         return min(limits, default=None)
 
+    def postpone(self, step: int) -> None:
+        """Date the latest step by the next one, since rows were added to it after an unknown time."""
+        if self._marks and self._marks[-1][0] == step:
+            self._marks[-1] = step - 1, self._marks[-1][1]
+
     def _mark(self, step: int, now: float, span: float) -> None:
         if self._marks and now // span <= self._marks[-1][1] // span:
             now = max(now, self._marks.pop()[1])

@@ -13,6 +13,7 @@ from evictd_worker.tables.jit import Array
 _LINUX = sys.platform == "linux"
 _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if _LINUX else 0)
 # Linux moves a mapping by editing page tables. Elsewhere, address space is set aside to grow into.
 _FIRST_RESERVATION = _HUGE_PAGE if _LINUX else 64 << 30
 
@@ -62,7 +63,7 @@ class Region:
         self.array = flat.reshape(length, *self._shape)
 
     def _map(self, size: int) -> None:
-        self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         self._advise_page_size()
         if _LINUX:
             with suppress(OSError):  # Older kernels and some sandboxes lack it.

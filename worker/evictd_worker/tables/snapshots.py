@@ -19,6 +19,7 @@ Tensors = dict[str, Tensor]
 
 ROW_KEYS = ("ids", "weights", "optimizer_state", "scores", "last_seen")
 OPTIONAL_KEYS = ("clock_marks", "ghosts", "sketch")
+_FLOATS = (*DTYPES, torch.float64)
 
 
 def read_rows(ledger: Ledger, rows: Array) -> Tensors:
@@ -72,7 +73,7 @@ def check_ids(table: str, value: object) -> Tensor:
 
 def check_scores(ledger: Ledger, value: object, count: int) -> Tensor:
     name = ledger.table.name
-    scores = check_tensor(name, "scores", value, (*DTYPES, torch.float64), (count,)).float()
+    scores = check_tensor(name, "scores", value, _FLOATS, (count,)).float()
     if not scores.isfinite().all():
         raise InputError(f"table {name!r}: scores must be finite")
     if ledger.table.policy != "score" and (scores < 0).any():
@@ -84,7 +85,7 @@ def check_rows(ledger: Ledger, given: Mapping[str, object], step: int) -> Tensor
     """Check rows for a table that is at `step`. Only IDs and weights are required."""
     name, ids = ledger.table.name, check_ids(ledger.table.name, given["ids"])
     shape = len(ids), ledger.table.dim
-    rows = {"ids": ids, "weights": check_tensor(name, "weights", given["weights"], DTYPES, shape)}
+    rows = {"ids": ids, "weights": check_tensor(name, "weights", given["weights"], _FLOATS, shape)}
     if (state := given["optimizer_state"]) is not None:
         shape = len(ids), ledger.rows.weights.state_width
         rows["optimizer_state"] = check_tensor(name, "optimizer_state", state, (torch.float32,), shape)
@@ -103,6 +104,8 @@ def write_rows(ledger: Ledger, given: Tensors) -> None:
     records["score"][rows] = given["scores"].numpy() if "scores" in given else ledger.table.policy != "score"
     records["seen"][rows] = (given["last_seen"].numpy() if "last_seen" in given else ledger.step) & 0xFFFFFFFF
     ledger.ghosts.fit(len(records))
+    if "last_seen" not in given:
+        ledger.expiry.postpone(ledger.step)
 
 
 def find_all(ledger: Ledger, ids: Array) -> Array:

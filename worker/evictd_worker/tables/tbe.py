@@ -175,16 +175,28 @@ class DynamicTBE(TableGroup):
 
         IDs without a row are passed over. A new row's score is 0.
         """
+        with self._access():
+            own, rows, values = self._scored_rows(table, ids, scores)
+            own[rows] = values
+            np.maximum.at(own, rows, values)
+
+    def add_scores(self, table: str, ids: Tensor, scores: Tensor) -> None:
+        """Like `set_scores`, but add to the rows' scores, once for each time that an ID is given."""
+        with self._access(), np.errstate(over="ignore"):
+            own, rows, values = self._scored_rows(table, ids, scores)
+            np.add.at(own, rows, values)
+            own[rows] = np.nan_to_num(own[rows])
+
+    def _scored_rows(self, table: str, ids: Tensor, scores: Tensor) -> tuple[Array, Array, Array]:
+        """All of a table's scores, the rows of those IDs that have one, and the scores given for them."""
         ledger = self._ledgers[self._known(table)]
         if ledger.table.policy != "score":
-            raise InputError(f"table {table!r} has policy {ledger.table.policy!r}; set_scores needs 'score'")
-        wanted = integers("ids", ids)
-        values = snapshots.check_scores(ledger, scores, len(wanted)).numpy()
-        with self._access():
-            rows = ledger.rows.find(wanted)
-            rows, values = rows[rows != ABSENT], values[rows != ABSENT]
-            ledger.rows.records["score"][rows] = values
-            np.maximum.at(ledger.rows.records["score"], rows, values)
+            raise InputError(
+                f"table {table!r} has policy {ledger.table.policy!r}; giving scores needs 'score'"
+            )
+        rows = ledger.rows.find(integers("ids", ids))
+        values = snapshots.check_scores(ledger, scores, len(rows)).numpy()
+        return ledger.rows.records["score"], rows[rows != ABSENT], values[rows != ABSENT]
 
     def read(self, table: str, ids: Tensor | None = None) -> Tensors:
         """Copies of rows, all by default: "ids", "weights", "optimizer_state", "scores", "last_seen"."""
@@ -260,6 +272,7 @@ class DynamicTBE(TableGroup):
         return identity
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         with self._access():
             tables = {name: self.snapshot(name) for name in self._tables}
         sealed = seal(_KIND, {"identity": self._identity(), "seed": self._seed}, tables)
@@ -272,13 +285,17 @@ class DynamicTBE(TableGroup):
         local_metadata: dict[str, Any],
         strict: bool,
         missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+        *reports: Any,
     ) -> None:
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        if not any(key == HEADER or key.startswith("tables.") for key in own):
+        keys = {key for key in state_dict if key == prefix + HEADER or key.startswith(prefix + "tables.")}
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *reports)
+        if keys:
+            self._load({key.removeprefix(prefix): state_dict[key] for key in keys})
+        else:
             missing_keys.append(prefix + HEADER)
-            return
+
+    def _load(self, own: Mapping[str, object]) -> None:
         facts, tables = unseal(_KIND, own)
         for what, value in self._identity().items():
             check_same(_KIND, what, facts["identity"].get(what), value)

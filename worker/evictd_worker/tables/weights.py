@@ -107,7 +107,11 @@ class Weights:
         return np.empty(2 * self.dim + 16, np.float32)
 
     def _tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
-        words = torch.from_numpy(self.words) if len(self.words) else torch.empty(self.words.shape).float()
+        words = (
+            torch.from_numpy(self.words)
+            if len(self.words)
+            else torch.empty(self.words.shape, dtype=torch.float32, device="cpu")
+        )
         return words.view(self._table.dtype)[:, : self.dim], words[:, self.state_start :]
 
 

@@ -1,0 +1,174 @@
+"""The speed of DynamicTBE beside TorchRec's managed collision (MCH) and FBGEMM's static TBE.
+
+    python -m benchmarks.tables_speed
+
+Takes about 2 minutes. Each contender runs the same 100 batches, and its rate is the IDs over the total time,
+evictions and growth included. evictd starts empty, and is trimmed to 90% whenever it passes 1 M rows.
+"""
+
+import argparse
+import gc
+import statistics
+import time
+
+import numpy as np
+import torch
+
+from benchmarks.tables_peers import managed_collision, remap, static_tbe
+from benchmarks.tables_report import compare, heading
+from benchmarks.workloads import zipf_batches
+from evictd_worker import DynamicTBE, Table
+
+ROWS, DIM, LR = 1_000_000, 64, 0.05
+TABLES, TABLE_BATCH = 26, 2048
+REPEATS = 3
+
+
+def dynamic_tbe(tables):
+    return DynamicTBE("tbe", [Table(f"t{n}", DIM) for n in range(tables)], optimizer="rowwise_adagrad", lr=LR)
+
+
+def hold(tbe, rows):
+    """Do what an agent would: once the TBE has more than `rows`, trim each table to 90% of its part."""
+    counts = tbe.counts()
+    if sum(counts.values()) > rows:
+        tbe.evict(dict.fromkeys(counts, rows // len(counts) * 9 // 10))
+
+
+def evictd_mapping():
+    tbe = dynamic_tbe(1)
+
+    def step(ids):
+        tbe.observe({"t0": ids})
+        hold(tbe, ROWS)
+
+    return step
+
+
+def mch_mapping():
+    mch = managed_collision(ROWS - 1, "DistanceLFU", interval=10)
+    return lambda ids: remap(mch, ids)
+
+
+def bags(tables, batch):
+    """Offsets for bags of one ID, and a gradient for their output."""
+    return torch.arange(tables * batch + 1), torch.randn(batch, tables * DIM)
+
+
+def evictd_training(tables, batch):
+    tbe, (offsets, gradient) = dynamic_tbe(tables), bags(tables, batch)
+
+    def step(ids):
+        tbe.jagged(ids, offsets).backward(gradient)
+        hold(tbe, ROWS)
+
+    return step
+
+
+def evictd_training_by_name(tables, batch):
+    tbe, offsets, gradients = (
+        dynamic_tbe(tables),
+        torch.arange(batch),
+        torch.randn(tables, batch, DIM).unbind(),
+    )
+
+    def step(ids):
+        outputs = tbe(
+            {name: (own, offsets) for name, own in zip(tbe.features, ids.split(batch), strict=True)}
+        )
+        torch.autograd.backward(list(outputs.values()), gradients)
+        hold(tbe, ROWS)
+
+    return step
+
+
+def static_training(tables, batch):
+    tbe, (offsets, gradient) = static_tbe(tables, ROWS // tables, DIM, LR), bags(tables, batch)
+    return lambda rows: tbe(rows, offsets).backward(gradient)
+
+
+def mch_training(batch):
+    to_rows, train = mch_mapping(), static_training(1, batch)
+    return lambda ids: train(to_rows(ids))
+
+
+def step_times(step, batches):
+    gc.collect()
+    times = []
+    for ids in batches:
+        start = time.perf_counter()
+        step(ids)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def race(contenders):
+    """For each (make a step, its batches, runs): the median rate in M IDs/s, and the median longest step in ms."""
+    runs = {name: [] for name in contenders}
+    for repeat in range(REPEATS):
+        for name, (make, batches, repeats) in contenders.items():
+            if repeat < repeats:
+                runs[name].append(step_times(make(), batches))
+    total = {name: sum(map(len, batches)) for name, (_, batches, _) in contenders.items()}
+    rates = {name: total[name] / statistics.median(map(sum, runs[name])) / 1e6 for name in runs}
+    return rates, {name: 1e3 * statistics.median(map(max, runs[name])) for name in runs}
+
+
+def one_table():
+    batches = [torch.from_numpy(ids) for ids in zipf_batches()]
+    size = len(batches[0])
+    rate, longest = race(
+        {
+            "map": (evictd_mapping, batches, REPEATS),
+            "mch map": (mch_mapping, batches, 1),
+            "train": (lambda: evictd_training(1, size), batches, REPEATS),
+            "mch train": (lambda: mch_training(size), batches, 1),
+            "static": (lambda: static_training(1, size), [ids % ROWS for ids in batches], REPEATS),
+        }
+    )
+    compare("ID to row, against MCH", rate["map"], rate["mch map"], "M IDs/s", at_least=15)
+    compare("train step, against MCH over FBGEMM", rate["train"], rate["mch train"], "M IDs/s", at_least=3)
+    compare("train step, against the static TBE", rate["train"], rate["static"], "M IDs/s", at_least=0.7)
+    compare(
+        "longest step, against MCH over FBGEMM", longest["train"], longest["mch train"], "ms", at_most=0.25
+    )
+
+
+def many_tables():
+    streams = [zipf_batches(batch_size=TABLE_BATCH, seed=table) for table in range(TABLES)]
+    batches = [torch.from_numpy(np.concatenate(parts)) for parts in zip(*streams, strict=True)]
+    rows = [ids % (ROWS // TABLES) for ids in batches]
+    rate, _ = race(
+        {
+            "jagged": (lambda: evictd_training(TABLES, TABLE_BATCH), batches, REPEATS),
+            "dict": (lambda: evictd_training_by_name(TABLES, TABLE_BATCH), batches, REPEATS),
+            "static": (lambda: static_training(TABLES, TABLE_BATCH), rows, REPEATS),
+        }
+    )
+    for call in ("jagged", "dict"):
+        what = f"26 tables, {call} call, against the static TBE"
+        compare(what, rate[call], rate["static"], "M IDs/s", at_least=0.7)
+
+
+def warm_up():
+    """Load or compile every kernel before anything is timed."""
+    tbe = dynamic_tbe(1)
+    for keep in (990, 10):
+        tbe({"t0": torch.arange(1000)})["t0"].sum().backward()
+        tbe.evict({"t0": keep})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    options = parser.parse_args()
+    warm_up()
+    for threads in options.threads:
+        torch.set_num_threads(threads)
+        heading(f"{threads} thread{'s' * (threads > 1)}")
+        one_table()
+        many_tables()
+
+
+if __name__ == "__main__":
+    main()

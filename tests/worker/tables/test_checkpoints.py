@@ -1,0 +1,178 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from evictd_core.errors import InputError
+from evictd_worker.tables import DynamicTBE, Table, sealing
+from tests.worker.tables.driving import ids, live, look, one_table, same_tensors, train, weights
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def every_feature(optimizer):
+    tables = [
+        Table("a", 4, features=["f"], admit_after=2, sketch_bytes=8192),
+        Table("b.c", 3, features=["f"], dtype=torch.bfloat16, policy="l2", admit_probability=0.5),
+        Table("d", 5, features=["f"], dtype=torch.float16, ttl_seconds=4, pinned=[0]),
+    ]
+    return nn.ModuleDict({"sparse": DynamicTBE("tbe", tables, optimizer=optimizer, lr=0.1)})
+
+
+def run(model, steps):
+    tbe = model["sparse"]
+    for step in steps:
+        tbe.clock = lambda step=step: step * 0.7
+        batch = (torch.rand(900, generator=torch.Generator().manual_seed(step)) ** 2 * 4000).long()
+        sum(output.sin().sum() for output in tbe({"f": batch}).values()).backward()
+        if step % 3 == 0:
+            tbe.evict(dict.fromkeys(tbe.tables, 1000))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
+def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(optimizer):
+    resumed = every_feature(optimizer)
+    run(resumed, range(100, 102))
+    resumed.load_state_dict(through_a_file(run(every_feature(optimizer), range(11))))
+    assert same_tensors(run(resumed, range(11, 24)), run(every_feature(optimizer), range(24)))
+
+
+def test_a_checkpoint_is_a_copy():
+    tbe = one_table(admit_after=2)
+    train(tbe, 1, 1)
+    saved = tbe.state_dict()
+    frozen = copy.deepcopy(saved)
+    train(tbe, 1, 2)
+    tbe.evict({"t": 0})
+    assert same_tensors(saved, frozen)
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(101, range(100)), (50, range(50))])
+def test_resuming_under_another_limit_keeps_all_rows_or_the_best(limit, kept):
+    saved, resumed = one_table(trigger_count=100), one_table(trigger_count=limit)
+    for value in reversed(range(100)):
+        look(saved, value)
+    resumed.load_state_dict(saved.state_dict())
+    assert resumed.counts() == {"t": 100}
+    resumed.evict({"t": limit})
+    assert live(resumed) == list(kept)
+
+
+def damaged(state):
+    for key, value in state.items():
+        yield {other: state[other] for other in state if other != key}
+        yield state | {key: value.to(torch.int16)}
+        if value.numel():
+            flipped = value.clone()
+            flipped.view(-1).view(torch.uint8)[-1] ^= 1
+            yield state | {key: flipped}
+        if value.dim() and len(value):
+            yield state | {key: value[:-1]}
+    yield state | {"sparse.tables.extra.ids": ids(1)}
+
+
+def test_any_damage_is_refused_and_leaves_the_tables_as_they_were():
+    model = every_feature("adam")
+    before = run(model, range(2))
+    for state in damaged(run(every_feature("adam"), range(5, 9))):
+        with pytest.raises(InputError, match=r"damaged|no header|no 'tables.extra.ids'"):
+            model.load_state_dict(state)
+    assert same_tensors(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: one_table(8), "the dim of 't' is 8 there and 4 here"),
+        (lambda: one_table(optimizer="adam"), "the optimizer is 'adam' there and 'sgd' here"),
+        (lambda: one_table(dtype=torch.float16), "the dtype of 't'"),
+        (lambda: one_table(columns=range(4, 8)), "the columns of 't'"),
+        (lambda: one_table(policy="score"), "the scores of 't'"),
+        (lambda: DynamicTBE("tbe", [Table("u", 4)], optimizer="sgd"), r"\['u'\] there and \['t'\] here"),
+        (lambda: DynamicTBE("tbe", [Table("t", 4)], optimizer="sgd", seed=1), "the seed is 1 there"),
+    ],
+)
+def test_a_checkpoint_of_another_model_is_refused(other, message):
+    tbe = one_table()
+    train(tbe, 1)
+    with pytest.raises(InputError, match=message):
+        tbe.load_state_dict(other().state_dict())
+    assert live(tbe) == [1]
+
+
+def test_a_newer_format_and_an_export_are_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sealing, "FORMAT_VERSION", 2)
+        newer = one_table().state_dict()
+    with pytest.raises(InputError, match="has format 2; this evictd reads 1"):
+        one_table().load_state_dict(newer)
+    with pytest.raises(InputError, match="evictd export"):
+        one_table().load_state_dict(one_table().export())
+
+
+def test_a_checkpoint_without_the_tables_loads_only_if_not_strict():
+    tbe = one_table()
+    train(tbe, 1)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        tbe.load_state_dict({})
+    assert tbe.load_state_dict({}, strict=False).missing_keys == ["header"]
+    assert live(tbe) == [1]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda tbe: pickle.loads(pickle.dumps(tbe))])
+def test_a_duplicate_trains_alike_and_apart(duplicate):
+    tbe = one_table(optimizer="adam")
+    train(tbe, 1, 2)
+    twin = duplicate(tbe)
+    train(twin, 2, 3)
+    assert live(tbe) == [1, 2]
+    train(tbe, 2, 3)
+    assert same_tensors(twin.state_dict(), tbe.state_dict())
+
+
+def test_rows_split_over_shards_and_merged_again_lose_nothing():
+    whole, merged, *shards = (one_table(optimizer="adam") for _ in range(4))
+    for batch in torch.randint(-50, 50, (5, 30)):
+        train(whole, *batch)
+    rows, step = whole.read("t"), {"step": whole.snapshot("t")["step"]}
+    for rank, shard in enumerate(shards):
+        shard.restore({"t": {key: value[rows["ids"] % 2 == rank] for key, value in rows.items()} | step})
+    merged.restore({"t": {key: torch.cat([shard.read("t")[key] for shard in shards]) for key in rows} | step})
+    assert same_tensors(merged.read("t"), rows)
+
+
+def test_rows_trained_elsewhere_can_be_inserted():
+    tbe, trained = one_table(optimizer="adagrad"), nn.Embedding(2, 4, dtype=torch.float64).weight
+    train(tbe, 1, 5)
+    assert tbe.insert("t", ids(1, 2), trained).tolist() == []
+    assert torch.equal(weights(tbe, 1, 2), trained.float())
+    assert tbe.read("t")["optimizer_state"].any(1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ((ids(1, 1), torch.ones(2, 4)), "ID 1 is given twice"),
+        ((ids(1, 2), torch.ones(2, 5)), r"weights must be .* shape \[2, 4\]"),
+        ((ids(1), torch.ones(1, 4), torch.ones(1, 4)), r"optimizer_state must be .* \[1, 0\]"),
+        ((ids(1), torch.ones(1, 4), None, -torch.ones(1)), "none can be negative"),
+    ],
+)
+def test_bad_rows_are_not_inserted(rows, message):
+    tbe = one_table()
+    with pytest.raises(InputError, match=message):
+        tbe.insert("t", *rows)
+    assert live(tbe) == []
+
+
+def test_reading_an_id_without_a_row_is_refused():
+    with pytest.raises(InputError, match="no row for ID 7"):
+        one_table().read("t", ids(7))
