@@ -1,0 +1,82 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  backoffLimit: 2
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: train
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+
+      initContainers:
+        - name: evictd
+          image: evictd
+          # Makes it a sidecar: it starts before the trainers, restarts alone, and stops when they are done.
+          restartPolicy: Always
+          args:
+            - serve
+            - --config=/etc/evictd/evictd.toml
+            - --state-file=/var/lib/evictd/state.json
+            - --listen=127.0.0.1:7451
+            - --metrics-listen=0.0.0.0:9451
+          ports:
+            - {name: evictd-metrics, containerPort: 9451}
+          # There is no readiness probe: a sidecar's would mark the trainers unready too.
+          startupProbe:
+            httpGet: {path: /readyz, port: evictd-metrics}
+            periodSeconds: 1
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: evictd-metrics}
+            timeoutSeconds: 6
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            # Mount the folder: a subPath mount never sees a change.
+            - {name: evictd-config, mountPath: /etc/evictd, readOnly: true}
+            - {name: evictd-state, mountPath: /var/lib/evictd}
+
+      containers:
+        - name: trainer
+          image: evictd-trainer
+          command:
+            - torchrun
+            - --nproc-per-node=2
+            - --master-addr=127.0.0.1
+            - --master-port=29500
+            - /opt/evictd/train.py
+          env:
+            - {name: EVICTD_ADDRESS, value: "127.0.0.1:7451"}
+          resources:
+            requests: {cpu: "1", memory: 2Gi}
+            limits: {memory: 2Gi}  # the agent reports this limit as its host's memory
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+
+      volumes:
+        - name: evictd-config
+          configMap: {name: train-evictd}
+        - name: evictd-state
+          emptyDir: {sizeLimit: 1Mi}
+        - name: scratch
+          emptyDir: {}

@@ -1,0 +1,96 @@
+# Each alert has an entry under its name in docs/runbook.md, and a test in alerts_test.yml.
+groups:
+  - name: evictd
+    rules:
+      - alert: EvictdCoordinatorDown
+        expr: up{app="evictd"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The coordinator of {{ $labels.job }} does not answer. Workers keep their last allowances."
+          runbook: docs/runbook.md#evictdcoordinatordown
+
+      - alert: EvictdWorkerSilent
+        expr: evictd_workers{state="silent"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of the ranks of {{ $labels.job }} stopped reporting, and still hold their allowances."
+          runbook: docs/runbook.md#evictdworkersilent
+
+      - alert: EvictdWorkerMissing
+        expr: evictd_workers{state="missing"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of the ranks of {{ $labels.job }} never connected, so the ceiling does not bind them."
+          runbook: docs/runbook.md#evictdworkermissing
+
+      - alert: EvictdOverTarget
+        expr: evictd_used_bytes / (evictd_memory_target_bytes > 0) > 1 unless evictd_observing == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The tables of {{ $labels.job }} stay at {{ $value | humanizePercentage }} of the target."
+          runbook: docs/runbook.md#evictdovertarget
+
+      - alert: EvictdTargetExhausted
+        expr: evictd_target_exhausted == 1 unless evictd_observing == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Tables that are not evictable fill the target of {{ $labels.job }}. No new ID is admitted."
+          runbook: docs/runbook.md#evictdtargetexhausted
+
+      # Retries back off to one a minute, so the window always holds one while the trouble lasts.
+      - alert: EvictdEvictionFreesNothing
+        expr: increase(evictd_short_evictions_total[3m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} of {{ $labels.job }} keeps rows that it was told to evict."
+          runbook: docs/runbook.md#evictdevictionfreesnothing
+
+      # Most evicted IDs come back, and often enough to matter to the model.
+      - alert: EvictdThrashing
+        expr: |
+          rate(evictd_returned_ids_total[15m])
+            / (sum without (reason) (rate(evictd_evicted_ids_total[15m])) > 0) > 0.5
+          and
+          rate(evictd_returned_ids_total[15m]) / rate(evictd_lookups_total[15m]) > 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the IDs evicted from table {{ $labels.table }} of {{ $labels.job }} come back."
+          runbook: docs/runbook.md#evictdthrashing
+
+      # A few are normal while a worker waits for a larger allowance.
+      - alert: EvictdIdsTurnedAway
+        expr: |
+          sum without (tbe, table) (rate(evictd_turned_away_ids_total[5m]))
+            / sum without (tbe, table) (rate(evictd_misses_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "In {{ $labels.job }}, {{ $value | humanizePercentage }} of misses get no row because a worker is full."
+          runbook: docs/runbook.md#evictdidsturnedaway
+
+      # By what the ranks account for, or by what the host has free, which other processes take from too.
+      - alert: EvictdHostNearLimit
+        expr: |
+          sum without (use) (evictd_host_memory_bytes) / evictd_host_usable_bytes > 0.95
+          or
+          evictd_host_usable_bytes{tier="ddr"} * 0.08 > ignoring (tier) group_left evictd_host_free_bytes
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Host {{ $labels.host }} of {{ $labels.job }} is nearly out of {{ $labels.tier | toUpper }}."
+          runbook: docs/runbook.md#evictdhostnearlimit
+
+      - alert: EvictdConfigReloadFailed
+        expr: evictd_config_reload_successful == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The coordinator of {{ $labels.job }} refused its new config, and runs on the old one."
+          runbook: docs/runbook.md#evictdconfigreloadfailed

@@ -1,0 +1,206 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+# Samples are a minute apart. Each test has a series that fires, and near misses that must stay quiet.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a coordinator that stays down, but not a restart or another program
+    interval: 1m
+    input_series:
+      - {series: 'up{app="evictd", job="ads"}', values: 1 0x10}
+      - {series: 'up{app="evictd", job="restarted"}', values: 1 1 1 0 1x7}
+      - {series: 'up{job="node"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: EvictdCoordinatorDown, eval_time: 2m}
+      - alertname: EvictdCoordinatorDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: evictd, job: ads}
+            exp_annotations:
+              summary: The coordinator of ads does not answer. Workers keep their last allowances.
+              runbook: docs/runbook.md#evictdcoordinatordown
+
+  - name: silent ranks, but not a reconnect or ranks that said goodbye
+    interval: 1m
+    input_series:
+      - {series: 'evictd_workers{job="ads", state="silent"}', values: 0 2x4 0x5}
+      - {series: 'evictd_workers{job="reconnected", state="silent"}', values: 0 0 1 1 0x6}
+      - {series: 'evictd_workers{job="done", state="left"}', values: 8x10}
+    alert_rule_test:
+      - {alertname: EvictdWorkerSilent, eval_time: 2m}
+      - alertname: EvictdWorkerSilent
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads, state: silent}
+            exp_annotations:
+              summary: 2 of the ranks of ads stopped reporting, and still hold their allowances.
+              runbook: docs/runbook.md#evictdworkersilent
+      - {alertname: EvictdWorkerSilent, eval_time: 6m}
+
+  - name: ranks that never come, but not a slow start
+    interval: 1m
+    input_series:
+      - {series: 'evictd_workers{job="ads", state="missing"}', values: 7 1x15}
+      - {series: 'evictd_workers{job="slow", state="missing"}', values: 7x8 0x7}
+    alert_rule_test:
+      - {alertname: EvictdWorkerMissing, eval_time: 8m}
+      - alertname: EvictdWorkerMissing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads, state: missing}
+            exp_annotations:
+              summary: 1 of the ranks of ads never connected, so the ceiling does not bind them.
+              runbook: docs/runbook.md#evictdworkermissing
+
+  - name: over the target for long, but not a sawtooth, an observer or a target that is not known yet
+    interval: 1m
+    input_series:
+      - {series: 'evictd_used_bytes{job="ads"}', values: 108x20}
+      - {series: 'evictd_memory_target_bytes{job="ads"}', values: 100x20}
+      - {series: 'evictd_observing{job="ads"}', values: 0x20}
+      - {series: 'evictd_used_bytes{job="sawtooth"}', values: 101x7 90 101x11}
+      - {series: 'evictd_memory_target_bytes{job="sawtooth"}', values: 100x20}
+      - {series: 'evictd_used_bytes{job="observer"}', values: 300x20}
+      - {series: 'evictd_memory_target_bytes{job="observer"}', values: 100x20}
+      - {series: 'evictd_observing{job="observer"}', values: 1x20}
+      - {series: 'evictd_used_bytes{job="auto"}', values: 5x20}
+      - {series: 'evictd_memory_target_bytes{job="auto"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: EvictdOverTarget, eval_time: 14m}
+      - alertname: EvictdOverTarget
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads}
+            exp_annotations:
+              summary: The tables of ads stay at 108% of the target.
+              runbook: docs/runbook.md#evictdovertarget
+
+  - name: an exhausted target, but not an observer's
+    interval: 1m
+    input_series:
+      - {series: 'evictd_target_exhausted{job="ads"}', values: 0 1x5}
+      - {series: 'evictd_observing{job="ads"}', values: 0x6}
+      - {series: 'evictd_target_exhausted{job="observer"}', values: 1x6}
+      - {series: 'evictd_observing{job="observer"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: EvictdTargetExhausted, eval_time: 1m}
+      - alertname: EvictdTargetExhausted
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ads}
+            exp_annotations:
+              summary: Tables that are not evictable fill the target of ads. No new ID is admitted.
+              runbook: docs/runbook.md#evictdtargetexhausted
+
+  - name: evictions that keep falling short at the slowest retry, but not a single one
+    interval: 1m
+    input_series:
+      - {series: 'evictd_short_evictions_total{job="ads", tbe="sparse", table="user"}', values: 0+1x10 10x10}
+      - {series: 'evictd_short_evictions_total{job="ads", tbe="sparse", table="item"}', values: 0 0 1x18}
+    alert_rule_test:
+      - {alertname: EvictdEvictionFreesNothing, eval_time: 4m}
+      - alertname: EvictdEvictionFreesNothing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads, tbe: sparse, table: user}
+            exp_annotations:
+              summary: Table user of ads keeps rows that it was told to evict.
+              runbook: docs/runbook.md#evictdevictionfreesnothing
+      - {alertname: EvictdEvictionFreesNothing, eval_time: 15m}
+
+  - name: most evicted IDs come back, but not a few, a trickle, or returns after eviction has stopped
+    interval: 1m
+    input_series:
+      - {series: 'evictd_evicted_ids_total{job="ads", table="user", reason="memory"}', values: 0+600x40}
+      - {series: 'evictd_evicted_ids_total{job="ads", table="user", reason="local"}', values: 0+400x40}
+      - {series: 'evictd_returned_ids_total{job="ads", table="user"}', values: 0+800x40}
+      - {series: 'evictd_lookups_total{job="ads", table="user"}', values: 0+10000x40}
+      - {series: 'evictd_evicted_ids_total{job="ads", table="few", reason="memory"}', values: 0+1000x40}
+      - {series: 'evictd_returned_ids_total{job="ads", table="few"}', values: 0+400x40}
+      - {series: 'evictd_lookups_total{job="ads", table="few"}', values: 0+10000x40}
+      - {series: 'evictd_evicted_ids_total{job="ads", table="trickle", reason="memory"}', values: 0+10x40}
+      - {series: 'evictd_returned_ids_total{job="ads", table="trickle"}', values: 0+9x40}
+      - {series: 'evictd_lookups_total{job="ads", table="trickle"}', values: 0+10000x40}
+      - {series: 'evictd_evicted_ids_total{job="ads", table="mended", reason="memory"}', values: 90000x40}
+      - {series: 'evictd_returned_ids_total{job="ads", table="mended"}', values: 0+800x40}
+      - {series: 'evictd_lookups_total{job="ads", table="mended"}', values: 0+10000x40}
+    alert_rule_test:
+      - {alertname: EvictdThrashing, eval_time: 14m}
+      - alertname: EvictdThrashing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads, table: user}
+            exp_annotations:
+              summary: 80% of the IDs evicted from table user of ads come back.
+              runbook: docs/runbook.md#evictdthrashing
+
+  - name: IDs turned away for long, but not a burst, a few, or an idle job
+    interval: 1m
+    input_series:
+      - {series: 'evictd_turned_away_ids_total{job="ads", tbe="sparse", table="user"}', values: 0+400x20}
+      - {series: 'evictd_misses_total{job="ads", tbe="sparse", table="user"}', values: 0+1000x20}
+      - {series: 'evictd_turned_away_ids_total{job="ads", tbe="crosses", table="pair"}', values: 0x20}
+      - {series: 'evictd_misses_total{job="ads", tbe="crosses", table="pair"}', values: 0+1000x20}
+      - {series: 'evictd_turned_away_ids_total{job="burst", table="user"}', values: 0x9 900x10}
+      - {series: 'evictd_misses_total{job="burst", table="user"}', values: 0+1000x20}
+      - {series: 'evictd_turned_away_ids_total{job="few", table="user"}', values: 0+40x20}
+      - {series: 'evictd_misses_total{job="few", table="user"}', values: 0+1000x20}
+      - {series: 'evictd_turned_away_ids_total{job="idle", table="user"}', values: 500x20}
+      - {series: 'evictd_misses_total{job="idle", table="user"}', values: 1000x20}
+    alert_rule_test:
+      - {alertname: EvictdIdsTurnedAway, eval_time: 9m}
+      - alertname: EvictdIdsTurnedAway
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads}
+            exp_annotations:
+              summary: In ads, 20% of misses get no row because a worker is full.
+              runbook: docs/runbook.md#evictdidsturnedaway
+
+  - name: a host that is full by either measure, once if by both, but not one with room
+    interval: 1m
+    input_series:
+      - {series: 'evictd_host_memory_bytes{job="ads", host="full", tier="ddr", use="dynamic"}', values: 80x10}
+      - {series: 'evictd_host_memory_bytes{job="ads", host="full", tier="ddr", use="dense"}', values: 16x10}
+      - {series: 'evictd_host_usable_bytes{job="ads", host="full", tier="ddr"}', values: 100x10}
+      - {series: 'evictd_host_free_bytes{job="ads", host="full"}', values: 7x10}
+      - {series: 'evictd_host_memory_bytes{job="ads", host="crowded", tier="ddr", use="dynamic"}', values: 10x10}
+      - {series: 'evictd_host_usable_bytes{job="ads", host="crowded", tier="ddr"}', values: 100x10}
+      - {series: 'evictd_host_free_bytes{job="ads", host="crowded"}', values: 7x10}
+      - {series: 'evictd_host_memory_bytes{job="ads", host="gpu", tier="hbm", use="static"}', values: 99x10}
+      - {series: 'evictd_host_usable_bytes{job="ads", host="gpu", tier="hbm"}', values: 100x10}
+      - {series: 'evictd_host_memory_bytes{job="ads", host="gpu", tier="ddr", use="dynamic"}', values: 94x10}
+      - {series: 'evictd_host_usable_bytes{job="ads", host="gpu", tier="ddr"}', values: 100x10}
+      - {series: 'evictd_host_free_bytes{job="ads", host="gpu"}', values: 9x10}
+    alert_rule_test:
+      - {alertname: EvictdHostNearLimit, eval_time: 4m}
+      - alertname: EvictdHostNearLimit
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ads, host: full, tier: ddr}
+            exp_annotations:
+              summary: Host full of ads is nearly out of DDR.
+              runbook: docs/runbook.md#evictdhostnearlimit
+          - exp_labels: {severity: critical, job: ads, host: crowded, tier: ddr}
+            exp_annotations:
+              summary: Host crowded of ads is nearly out of DDR.
+              runbook: docs/runbook.md#evictdhostnearlimit
+          - exp_labels: {severity: critical, job: ads, host: gpu, tier: hbm}
+            exp_annotations:
+              summary: Host gpu of ads is nearly out of HBM.
+              runbook: docs/runbook.md#evictdhostnearlimit
+
+  - name: a refused config, until it is mended
+    interval: 1m
+    input_series:
+      - {series: 'evictd_config_reload_successful{job="ads"}', values: 1 0x4 1x4}
+    alert_rule_test:
+      - {alertname: EvictdConfigReloadFailed, eval_time: 2m}
+      - alertname: EvictdConfigReloadFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads}
+            exp_annotations:
+              summary: The coordinator of ads refused its new config, and runs on the old one.
+              runbook: docs/runbook.md#evictdconfigreloadfailed
+      - {alertname: EvictdConfigReloadFailed, eval_time: 6m}
