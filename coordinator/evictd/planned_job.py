@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from evictd.config import table_sections
 from evictd.config_file import Parser, Section, Value, one_of, parse_fraction, read_toml
@@ -152,7 +153,7 @@ def _read_table(name: str, section: Section, hosts: Hosts, batch_size: int) -> P
 
 
 def _parse_pooling_factors(value: object) -> list[float]:
-    factors = value if isinstance(value, list) else [value]
+    factors: list[Any] = value if isinstance(value, list) else [value]
     if not factors or not all(type(factor) in (int, float) and 0 <= factor <= 1e9 for factor in factors):
         raise InputError(
             f"{value!r:.60} is not allowed; write the average number of IDs in a bag, or a list with one "

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import (
     EmbeddingBagCollection,
     EmbeddingBagConfig,
@@ -88,6 +89,9 @@ def sharded(kinds, *, tables=DYNAMIC, static=(), optimizer="rowwise_adagrad", po
     names = [getattr(table, "name", table) for table in tables] + list(static)
     kinds = [kinds] * len(names) if isinstance(kinds, str) else kinds
     sparse = collection(names, pooled=pooled, weighted=weighted)
+    if optimizer == "adam":  # which FBGEMM lacks on a CPU
+        weights = (weight for key, weight in sparse.named_parameters() if key.split(".")[1] in static)
+        _apply_optimizer_in_backward(torch.optim.SGD, weights, {"lr": LR})
     make = DynamicEmbeddingBagCollectionSharder if pooled else DynamicEmbeddingCollectionSharder
     sharder = make(tables, fused_params={"optimizer": OPTIMIZERS[optimizer], "learning_rate": LR})
     layouts = {

@@ -84,4 +84,4 @@ def _serve(rank, world_size, rendezvous, pipe):
         try:
             pipe.send((None, function(*arguments, **options)))
         except BaseException:
-            pipe.send((traceback.format_exc(), None))
+            pipe.send((traceback.format_exc(limit=-6), None))

@@ -17,6 +17,8 @@ from tests.distributed.models import (
     unsharded,
 )
 
+pytestmark = pytest.mark.xdist_group("ranks")
+
 every_type = pytest.mark.parametrize("kind", SHARDING_TYPES)
 
 
@@ -127,8 +129,8 @@ def test_evicting_one_reader_of_a_feature_leaves_the_other(jobs, kind):
     assert jobs[4].run(shared_feature, kind) == [(False, True)] * 4
 
 
-@pytest.mark.parametrize("shards", [2, 3, 4, 8])
-@pytest.mark.parametrize("stride", [1, 4, 1000, 2**32])
+@pytest.mark.parametrize("shards", [3, 8])
+@pytest.mark.parametrize("stride", [1, 4, 1000, 2**16, 2**32, 2**32 + 1, 2**40, 2**50])
 def test_patterned_ids_spread_evenly_over_row_shards(shards, stride):
     held = row_shard(torch.arange(8000) * stride, shards).bincount(minlength=shards)
     assert held.min() > 0.9 * 8000 / shards

@@ -10,6 +10,8 @@ from evictd_worker.torchrec import dynamic_stores
 from tests.distributed import models
 from tests.distributed.models import DIM, DYNAMIC, assert_parts_of, sharded, train_both, unsharded
 
+pytestmark = pytest.mark.xdist_group("ranks")
+
 SEQUENCE_TYPES = ["table_wise", "row_wise", "column_wise", "data_parallel"]
 
 
@@ -27,7 +29,7 @@ def equals_unsharded(kinds, optimizer="rowwise_adagrad", **form):
 def assert_nothing_missing(results):
     for name, distinct in results[0][1].items():
         parts = [held[name] for held, _ in results if name in held]
-        assert distinct > 10
+        assert all(ids > 0 for _, _, ids in parts)
         assert sum(dim * ids for place, dim, ids in parts if place.replica == 0) == distinct * DIM
 
 

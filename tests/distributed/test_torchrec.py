@@ -14,7 +14,7 @@ from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, Keyed
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints
 from torchrec.distributed.planner import Topology as Hardware
-from torchrec.distributed.types import ShardingEnv2D
+from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
 from torchrec.modules import embedding_configs as policies
 from torchrec.optim import RowWiseAdagrad
 from torchrec.streamable import Pipelineable
@@ -31,6 +31,8 @@ from evictd_worker.torchrec import (
 from evictd_worker.torchrec.settings import dynamic_table, optimizer_options
 from tests.distributed import models
 from tests.distributed.models import DIM, DYNAMIC, LR, Model, assert_parts_of, jagged, train_both, unsharded
+
+pytestmark = pytest.mark.xdist_group("ranks")
 
 FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": LR}
 
@@ -239,7 +241,7 @@ def refusal(tables, options):
 @pytest.mark.parametrize(
     ("tables", "options", "message"),
     [
-        (["user", "usr"], {}, "'usr' was given to the sharder, but no EmbeddingBagCollection"),
+        (["user", "usr"], {}, "'usr' was given to a sharder, but is no dynamic table"),
         ([], {}, "the model has no dynamic tables"),
         (["user", "user"], {}, "'user' is given twice"),
         ([Table("user", 8)], {}, "dim is 8, but its embedding_dim is 256"),
@@ -298,3 +300,38 @@ def test_unsharded_tables_train_as_torchrecs_own_collection_does():
         (models.loss_of(expected) + models.loss_of(outputs)).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def moved_while_running():
+    model = models.sharded("table_wise")
+    with pytest.raises(InputError, match="save a checkpoint"):
+        model.reshard({"sparse": (0.0, model.plan.plan["sparse"])})
+
+
+def test_resharding_a_running_model_is_refused(jobs):
+    jobs[2].run(moved_while_running)
+
+
+def on_a_gpu(kind):
+    device = torch.device("cuda", 0)
+    env = ShardingEnv.from_process_group(dist.new_group(backend="nccl"))
+    sharder = DynamicEmbeddingBagCollectionSharder(DYNAMIC, fused_params=FUSED)
+    model = Model(models.collection([*DYNAMIC, "tag"]))
+    constraints = {name: ParameterConstraints(sharding_types=[kind]) for name in DYNAMIC}
+    made = EmbeddingShardingPlanner(Hardware(1, "cuda"), constraints=constraints).plan(model, [sharder])
+    model, twin = DistributedModelParallel(model, env, device, made, [sharder]), unsharded()
+
+    def through_the_gpu(features):
+        outputs = model(features.to(device))
+        assert all(rows.is_cuda for rows in outputs.values())
+        return {key: rows.cpu() for key, rows in outputs.items()}
+
+    through_the_gpu.plan = model.plan
+    train_both(through_the_gpu, twin, 2)
+    assert_parts_of(twin, model)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["table_wise", "row_wise", "column_wise", "data_parallel"])
+def test_a_model_on_a_gpu(jobs, kind):
+    jobs[1].run(on_a_gpu, kind)

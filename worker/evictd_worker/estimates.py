@@ -71,7 +71,7 @@ def _visit(module: torch.nn.Module, found: Inventory, seen: set[torch.nn.Module]
     if isinstance(module, DynamicTBE):
         found.features.update(feature for table in module.tables.values() for feature in table.features)
         return
-    if "torchrec" in sys.modules:  # else the model can hold nothing of TorchRec's
+    if sys.modules.get("torchrec"):  # else the model can hold nothing of TorchRec's
         from evictd_worker.torchrec.inventory import add_collection
 
         if add_collection(module, found):

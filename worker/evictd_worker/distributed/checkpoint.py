@@ -6,16 +6,20 @@ table as a *piece* under keys of its own, and on loading each rank builds its pa
 
 import json
 import os
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
@@ -32,7 +36,7 @@ Path = str | os.PathLike[str]
 
 def save_checkpoint(
     model: torch.nn.Module,
-    path: Path | dcp.StorageWriter,
+    path: Path | StorageWriter,
     extra: Mapping[str, Any] | None = None,
     *,
     topology: Topology | None = None,
@@ -49,13 +53,13 @@ def save_checkpoint(
             sealed = seal(_KIND, facts, {"rows": tbe.snapshot(table.name)})
             name = json.dumps([_PREFIX, table.name, placement.shard, placement.shards, placement.block])
             state |= {f"{name}{key}": tensor for key, tensor in sealed.items()}
-    writer = path if isinstance(path, dcp.StorageWriter) else dcp.FileSystemWriter(path)
-    dcp.save(state, storage_writer=writer, no_dist=not dist.is_initialized())
+    writer = path if isinstance(path, StorageWriter) else FileSystemWriter(path)
+    save(state, storage_writer=writer)
 
 
 def load_checkpoint(
     model: torch.nn.Module,
-    path: Path | dcp.StorageReader,
+    path: Path | StorageReader,
     extra: dict[str, Any] | None = None,
     *,
     topology: Topology | None = None,
@@ -65,7 +69,7 @@ def load_checkpoint(
     `extra` is loaded in place. Load before the agent starts, so that the rows are judged by the rule and not by
     a first allowance. If any rank finds a dynamic table missing or damaged, all raise, and nothing is changed.
     """
-    reader = path if isinstance(path, dcp.StorageReader) else dcp.FileSystemReader(path)
+    reader = path if isinstance(path, StorageReader) else FileSystemReader(path)
     snapshots: dict[DynamicTBE, dict[str, dict[str, Tensor]]] = {}
     with _failing_together(path):
         stored = _StoredPieces(reader)
@@ -74,8 +78,8 @@ def load_checkpoint(
             snapshots.setdefault(tbe, {})[table.name] = assemble(table, placement, pieces)
 
     state = _ordinary_state(model, extra)
-    dcp.load(state, storage_reader=reader, no_dist=not dist.is_initialized())
-    model.load_state_dict(state.pop("model"), strict=False)
+    load(state, storage_reader=reader, planner=_SkipEmptyState())
+    _unwrapped(model).load_state_dict(state.pop("model"), strict=False)
     if extra:
         extra.update(state)
     while snapshots:
@@ -85,6 +89,11 @@ def load_checkpoint(
 
 def _columns(table: Table) -> list[int]:
     return list(table.columns or range(table.dim))
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """DDP adds a prefix to every key, and a checkpoint should load with or without it."""
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
 def _tbes(model: torch.nn.Module) -> list[DynamicTBE]:
@@ -109,13 +118,11 @@ def _ordinary_state(model: torch.nn.Module, extra: Mapping[str, Any] | None) -> 
     """The model's state without its dynamic tables, which would be copied only to be thrown away."""
     if extra and "model" in extra:
         raise InputError('extra has the key "model", which is taken')
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        model = model.module
     tbes = _tbes(model)
     for tbe in tbes:
         vars(tbe)["_save_to_state_dict"] = lambda *_: None
     try:
-        return {"model": model.state_dict(), **(extra or {})}
+        return {"model": _unwrapped(model).state_dict(), **(extra or {})}
     finally:
         for tbe in tbes:
             del vars(tbe)["_save_to_state_dict"]
@@ -129,10 +136,8 @@ def _failing_together(path: object) -> Iterator[None]:
         yield
     except InputError as error:
         problem = str(error)
-    except CheckpointException as error:
-        problem = f"cannot be read: {next(iter(error.failures.values()))[0]}"
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
-        problem = f"cannot be read: {error}"
+    except Exception as error:  # storage back ends and the unpickler raise all kinds
+        problem = f"cannot be read: {error!r:.300}"
     problems = [problem]
     if dist.is_initialized():
         problems = [None] * dist.get_world_size()
@@ -141,14 +146,27 @@ def _failing_together(path: object) -> Iterator[None]:
         raise InputError(f"checkpoint {path}: {first}")
 
 
+class _SkipEmptyState(DefaultLoadPlanner):
+    """A rank without static shards has an optimizer of empty dicts, which would count as a missing key."""
+
+    def create_local_plan(self) -> LoadPlan:
+        self.state_dict = {key: value for key, value in self.state_dict.items() if not _is_empty(value)}
+        return super().create_local_plan()
+
+
+def _is_empty(state: object) -> bool:
+    return isinstance(state, Mapping) and all(map(_is_empty, state.values()))
+
+
 class _StoredPieces:
     """The pieces in a checkpoint. Each rank reads them by itself, one at a time."""
 
-    def __init__(self, reader: dcp.StorageReader) -> None:
+    def __init__(self, reader: StorageReader) -> None:
         self._reader = reader
-        self._metadata = reader.read_metadata().state_dict_metadata
+        self._metadata = reader.read_metadata()
+        reader.set_up_storage_reader(self._metadata, is_coordinator=True)
         self._keys: dict[str, dict[tuple[int, int, int], dict[str, str]]] = {}
-        for key in self._metadata:
+        for key in self._metadata.state_dict_metadata:
             if key.startswith(f'["{_PREFIX}", '):
                 (_, table, shard, shards, block), end = json.JSONDecoder().raw_decode(key)
                 self._keys.setdefault(table, {}).setdefault((shard, shards, block), {})[key[end:]] = key
@@ -173,8 +191,14 @@ class _StoredPieces:
     def _read(self, keys: Mapping[str, str]) -> dict[str, Tensor]:
         state = {}
         for key in keys.values():
-            stored = self._metadata[key]
-            assert isinstance(stored, dcp.TensorStorageMetadata)
+            stored = self._metadata.state_dict_metadata[key]
+            assert isinstance(stored, TensorStorageMetadata)
             state[key] = torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
-        dcp.load(state, storage_reader=self._reader, no_dist=True)
+        # These are the steps of `load`, less its reading of the whole job's metadata each time.
+        planner = DefaultLoadPlanner()
+        planner.set_up_planner(state, self._metadata)
+        (plan,) = self._reader.prepare_global_plan(
+            [self._reader.prepare_local_plan(planner.create_local_plan())]
+        )
+        self._reader.read_data(planner.finish_plan(plan), planner).wait()
         return {name: state[key] for name, key in keys.items()}

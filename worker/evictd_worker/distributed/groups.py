@@ -1,13 +1,18 @@
 """Collectives over host memory, among the ranks that hold the same IDs."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from evictd_core.errors import InputError
+
+_made: Counter[tuple[int, ...]] = Counter()
 
 
 class HostGroup:
@@ -20,10 +25,11 @@ class HostGroup:
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self.ranks = ranks
         self.position = ranks.index(dist.get_rank())
-        # A job that torchrun restarts meets the same store again, with the old addresses still in it.
-        name = f"evictd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{'-'.join(map(str, ranks))}"
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        self._gloo = dist.ProcessGroupGloo(store, self.position, len(ranks), dist.default_pg_timeout)
+        # A job that restarts, or starts a new default group, meets the same store with old addresses in it.
+        _made[ranks] += 1
+        name = f"evictd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_made[ranks]}/{ranks}"
+        store = PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self._gloo: Any = dist.ProcessGroupGloo(store, self.position, len(ranks), dist.default_pg_timeout)
 
     def all_reduce(self, tensor: torch.Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
         """Combine a tensor in place."""

@@ -30,7 +30,8 @@ class _Part:
     ids: Tensor
     starts: Tensor
     """Where each bag begins."""
-    weights: Tensor | None = None
+    weights: Tensor
+    """Empty unless the bags are weighted."""
 
     @property
     def rows(self) -> int:
@@ -84,11 +85,8 @@ class ReplicatedTBE(CopiedTBE):
         parts = self._gather(inputs)
         rows = [[part.rows for part in by_replica] for by_replica in parts.values()]
         everyones = super().forward({key: _join(by_replica) for key, by_replica in parts.items()})
-        own = (
-            dict(zip(parts, _OwnRows.apply(self._copies, rows, *everyones.values()), strict=True))
-            if parts
-            else {}
-        )
+        picked = _OwnRows.apply(self._copies, rows, *everyones.values())  # type: ignore[no-untyped-call]
+        own = dict(zip(parts, picked, strict=True))
         return {
             key: own[self._qualified[self._slots[key]]].view(shape).to(device)
             for key, shape, device in zip(keys, call.shapes, call.devices, strict=True)
@@ -142,17 +140,16 @@ class ReplicatedTBE(CopiedTBE):
 
     def _own_parts(self, inputs: Mapping[str, Input]) -> list[_Part]:
         nothing = torch.empty(0, dtype=torch.int64, device="cpu")
-        parts = [_Part(_ABSENT, nothing, nothing)] * len(self._qualified)
+        no_weights = nothing.float()
+        parts = [_Part(_ABSENT, nothing, nothing, no_weights)] * len(self._qualified)
         for name, given in inputs.items():
             keys, call = self._router.by_name({name: given})
-            ids, starts = (
-                torch.from_numpy(call.features[0].ids),
-                torch.from_numpy(call.features[0].offsets[:-1]),
-            )
+            checked = call.features[0]
+            ids, starts = torch.from_numpy(checked.ids), torch.from_numpy(checked.offsets[:-1])
             if isinstance(given, Tensor):
-                part = _Part(_BARE, ids, starts)
+                part = _Part(_BARE, ids, starts, no_weights)
             elif (weights := given[2] if len(given) == 3 else None) is None:
-                part = _Part(_BAGS, ids, starts)
+                part = _Part(_BAGS, ids, starts, no_weights)
             else:
                 part = _Part(_WEIGHTED_BAGS, ids, starts, weights.to("cpu", torch.float32))
             for key in keys:
@@ -173,9 +170,8 @@ class ReplicatedTBE(CopiedTBE):
             [tensor for part in own for tensor in (part.ids, part.starts)],
             [[length for _, *lengths in other for length in lengths] for other in headers],
         )
-        no_weights = torch.empty(0, dtype=torch.float32, device="cpu")
         weights = exchange(
-            [no_weights if part.weights is None else part.weights.detach() for part in own],
+            [part.weights.detach() for part in own],
             [[ids if form == _WEIGHTED_BAGS else 0 for form, ids, _ in other] for other in headers],
         )
 
@@ -188,14 +184,12 @@ class ReplicatedTBE(CopiedTBE):
                 )
             if any(forms):
                 parts[key] = [
-                    _Part(
-                        form, *flat[2 * slot : 2 * slot + 2], scales[slot] if form == _WEIGHTED_BAGS else None
-                    )
+                    _Part(form, flat[2 * slot], flat[2 * slot + 1], scales[slot])
                     for form, flat, scales in zip(forms, numbers, weights, strict=True)
                 ]
-                if (learned := own[slot].weights) is not None and learned.requires_grad:
+                if own[slot].weights.requires_grad:
                     # DDP averages this gradient itself, so the averaging in `_OwnRows` is undone.
-                    scaled = parts[key][group.position].weights = learned.clone()
+                    scaled = parts[key][group.position].weights = own[slot].weights.clone()
                     scaled.register_hook(lambda gradient: gradient * len(headers))
         return parts
 
@@ -211,7 +205,7 @@ def _join(parts: Sequence[_Part]) -> Input:
         before += len(part.ids)
     if form == _BAGS:
         return ids, torch.cat(starts)
-    weights = [torch.ones_like(p.ids, dtype=torch.float32) if p.weights is None else p.weights for p in parts]
+    weights = [part.weights if part.form == form else part.weights.new_ones(len(part.ids)) for part in parts]
     return ids, torch.cat(starts), torch.cat(weights)
 
 

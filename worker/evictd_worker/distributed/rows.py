@@ -25,8 +25,12 @@ def row_shard(ids: torch.Tensor, shards: int) -> torch.Tensor:
 
 
 def scramble(ids: torch.Tensor) -> torch.Tensor:
-    mixed = ids.long() * _MULTIPLIER
-    return mixed.bitwise_xor_((mixed >> 32).bitwise_and_(0xFFFFFFFF))
+    return _fold(_fold(ids.long()).mul_(_MULTIPLIER))
+
+
+def _fold(numbers: torch.Tensor) -> torch.Tensor:
+    """Mix the high half of each number into its low half. Doing so twice undoes it."""
+    return (numbers >> 32).bitwise_and_(0xFFFFFFFF).bitwise_xor_(numbers)
 
 
 def recover_ids(quotients: torch.Tensor, shard: int, shards: int) -> torch.Tensor:
@@ -35,4 +39,5 @@ def recover_ids(quotients: torch.Tensor, shard: int, shards: int) -> torch.Tenso
     mixed += np.uint64(shard)
     mixed ^= mixed >> np.uint64(32)
     mixed *= _INVERSE
+    mixed ^= mixed >> np.uint64(32)
     return torch.from_numpy(mixed.view(np.int64))

@@ -22,6 +22,7 @@ from torchrec.sparse.jagged_tensor import KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from evictd_core.accounting import COLUMN_SPLITS, ROW_SPLITS
+from evictd_core.errors import InputError
 from evictd_worker.distributed.column_blocks import ColumnBlockTBE
 from evictd_worker.distributed.groups import host_group
 from evictd_worker.distributed.replicas import ReplicatedTBE
@@ -170,6 +171,12 @@ class DynamicCollection:
                 start += group.num_features()
             if spans:
                 input_dist.register_forward_pre_hook(partial(_scramble_keys, spans))
+
+    def update_shards(self, *arguments: Any, **options: Any) -> None:
+        raise InputError(
+            f"{self._tbe_name!r} has dynamic tables, which TorchRec cannot move while it runs; "
+            "save a checkpoint, and load it under the new plan"
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
         if not self._built:

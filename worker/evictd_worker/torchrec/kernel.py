@@ -74,6 +74,7 @@ class DynamicKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         if self._row_split:
             ids = recover_ids(ids, *self._row_split)
         weights = features.weights_or_none() if self._config.is_weighted else None
+        rows: torch.Tensor
         if len(self._keys) == len(self._features) and not features.variable_stride_per_key():
             rows = self.emb_module.jagged(
                 ids, features.offsets(), weights, features=self._features, pooled=self._pooled

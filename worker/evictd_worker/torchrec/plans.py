@@ -7,10 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
 from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner.utils import placement
-from torchrec.distributed.types import CacheParams
+from torchrec.distributed.types import CacheParams, EnumerableShardingSpec, ShardMetadata
 
 from evictd_core.accounting import COLUMN_SPLITS, PLAN_VERSION, SHARDING_TYPES, cut_into_shards
 from evictd_core.errors import InputError
@@ -43,8 +42,9 @@ class Plan:
         if not valid:
             raise InputError(f"{self._name}: is not what `evictd plan CONFIG --json` prints")
 
-    def is_dynamic(self, table: str) -> bool:
-        return "share" in self.tables.get(table, {})
+    @property
+    def dynamic_tables(self) -> set[str]:
+        return {name for name, entry in self.tables.items() if "share" in entry}
 
     def apply(self, table: str, shape: tuple[int, int], proposed: Any, world_size: int, device: str) -> Any:
         """The `ParameterSharding` that TorchRec proposed for a table, moved to where the plan has it."""

@@ -51,6 +51,8 @@ class _DynamicSharder:
                 raise InputError(f"table {name!r} is given twice")
             self._chosen[name] = None if isinstance(table, str) else table
         self._plan = None if plan is None else Plan(plan)
+        for name in self._plan.dynamic_tables if self._plan else ():
+            self._chosen.setdefault(name, None)
         self._tbe_options = {"seed": seed, "grad_scaler": grad_scaler}
 
     def _configs(self, module: Any) -> list[Any]:
@@ -60,9 +62,7 @@ class _DynamicSharder:
         return {
             config.name: dynamic_table(config, self._chosen.get(config.name))
             for config in self._configs(module)
-            if config.name in self._chosen
-            or config.use_virtual_table
-            or (self._plan and self._plan.is_dynamic(config.name))
+            if config.name in self._chosen or config.use_virtual_table
         }
 
     def shardable_parameters(self, module: Any) -> dict[str, torch.nn.Parameter]:
@@ -167,8 +167,7 @@ def dynamic_stores(model: torch.nn.Module) -> list[CollectionStore]:
     for sharder in getattr(model, "sharders", ()):
         if isinstance(sharder, _DynamicSharder) and (unknown := sharder._chosen.keys() - found):
             raise InputError(
-                f"table {min(unknown)!r} was given to the sharder, but no {sharder.module_type.__name__} "  # type: ignore[attr-defined]
-                "of the model has it"
+                f"table {min(unknown)!r} was given to a sharder, but is no dynamic table of the model"
             )
     if not collections:
         raise InputError("the model has no dynamic tables; shard it with one of evictd's sharders first")
