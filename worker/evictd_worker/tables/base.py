@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from math import prod
 from types import MappingProxyType
 from typing import Any
 
@@ -15,12 +16,15 @@ from evictd_worker.tables import threads
 from evictd_worker.tables.access import Access
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.inputs import Call, Input, Router, describe
-from evictd_worker.tables.jit import Array
+from evictd_worker.tables.jit import CACHE_LINE, Array
 from evictd_worker.tables.rows import Rows
 
 
-def host_empty(shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+def _new_output(shape: tuple[int, ...]) -> Array:
+    """An array that starts on a cache line. torch's aligned allocations would fragment glibc's heap."""
+    spare = np.empty(4 * prod(shape) + CACHE_LINE, np.uint8)
+    start = -spare.ctypes.data % CACHE_LINE
+    return np.ndarray(shape, np.float32, spare, start)
 
 
 class TableGroup(nn.Module):
@@ -105,8 +109,8 @@ class TableGroup(nn.Module):
 
     def _pool(self, call: Call, found: Sequence[Array]) -> tuple[Tensor, ...]:
         """Make the outputs, given the rows of each feature's IDs."""
-        outputs = tuple(map(host_empty, call.shapes))
-        matrices = [output.numpy().reshape(-1, output.shape[-1]) for output in outputs]
+        outputs = [_new_output(shape) for shape in call.shapes]
+        matrices = [output.reshape(-1, output.shape[-1]) for output in outputs]
         fills, pools, work = [], [], 0
         for feature, rows in zip(call.features, found, strict=True):
             own = self._rows[feature.table]
@@ -115,7 +119,7 @@ class TableGroup(nn.Module):
             work += len(rows) * own.table.dim
         threads.run(fills, work)
         threads.run(pools, work)
-        return outputs
+        return tuple(map(torch.from_numpy, outputs))
 
     def _known(self, table: str) -> str:
         if table not in self._tables:
