@@ -12,7 +12,7 @@ from evictd_core.errors import InputError
 PROTOCOL = 1
 DEFAULT_ADDRESS = "127.0.0.1:7451"
 
-_OPTIONS = (
+CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # http_proxy would capture even localhost
     ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's backoff
     ("grpc.min_reconnect_backoff_ms", 3000),  # despite its name, how long one attempt to connect may take
@@ -21,6 +21,7 @@ _OPTIONS = (
     ("grpc.keepalive_timeout_ms", 2000),
     ("grpc.http2.ping_timeout_ms", 2000),
     ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.bdp_probe", 0),  # messages are small, and each would bring a ping to size the window
     ("grpc.max_receive_message_length", 256 * 2**20),
 )
 
@@ -72,7 +73,9 @@ class Credentials:
     def open_channel(self, address: str) -> grpc.Channel:
         tls = self._tls()
         return (
-            grpc.secure_channel(address, tls, _OPTIONS) if tls else grpc.insecure_channel(address, _OPTIONS)
+            grpc.secure_channel(address, tls, CHANNEL_OPTIONS)
+            if tls
+            else grpc.insecure_channel(address, CHANNEL_OPTIONS)
         )
 
     def _tls(self) -> grpc.ChannelCredentials | None:

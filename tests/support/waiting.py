@@ -10,3 +10,8 @@ def wait_until(condition, what, timeout=30):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
         time.sleep(0.01)
     return value
+
+
+def step_until(agent, condition, what, timeout=30):
+    """The same, for what can happen only at a training step."""
+    return wait_until(lambda: agent.step() or condition(), what, timeout)

@@ -33,6 +33,7 @@ SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_WORKERS),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),  # faster than workers ping, or they earn a GOAWAY
     ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.http2.bdp_probe", 0),  # reports are small, and each would bring a ping to size the window
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),

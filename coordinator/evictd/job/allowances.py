@@ -14,6 +14,7 @@ LEARNING_TIME = 3.0
 """Seconds after the daemon's start in which workers that hold an earlier daemon's grants will have called."""
 PATIENCE = 2.0
 """Seconds that a worker has to give bytes up, before the others plan without them."""
+PLENTY_OF_STEPS = 256
 EVEN_PART = 0.2
 """The part of the free room that is shared evenly, so that an idle worker can start to grow."""
 
@@ -34,7 +35,7 @@ class Allowances:
         worker.granted = report.allowance_bytes if report.HasField("allowance_bytes") else None
         worker.booked = max(worker.granted or 0, worker.held)
         worker.granted_room = worker.booked - worker.held
-        worker.refused_step = -1
+        worker.demand, worker.needs, worker.refused_step = report.demand_bytes, report.needs_bytes, -1
         if worker.granted is None:
             worker.restored = any(report.ids)
         elif was_missing:
@@ -43,6 +44,11 @@ class Allowances:
 
     def note(self, worker: Worker, report: pb.Report, stream: Stream) -> None:
         worker.demand, worker.needs = report.demand_bytes, report.needs_bytes
+        if worker.granted is not None and any(eviction.command_id == 0 for eviction in report.evictions):
+            # A worker that evicts by itself keeps the room that it frees, even if it had been told to shrink.
+            worker.granted = max(
+                worker.granted, report.allowance_bytes * (report.grant_serial == stream.grant_serial)
+            )
         before = worker.booked
         confirmed = max(report.allowance_bytes, worker.held, worker.granted or 0)
         worker.booked = confirmed if report.grant_serial == stream.grant_serial else max(before, confirmed)
@@ -66,7 +72,8 @@ class Allowances:
             if worker.live and (worker.granted != 0 or self._wants_an_answer(worker, now)):
                 self._grant(worker, 0, now)
 
-    def rebalance(self, ceiling: int, now: float, *, relief_is_coming: bool) -> None:
+    def rebalance(self, ceiling: int, now: float, *, relief_is_coming: bool, even: bool) -> None:
+        """With `even`, each rank is held to an even part of the ceiling, whatever its demand."""
         self.stale = False
         pool = self._pool(ceiling, now)
         if pool is None:
@@ -75,29 +82,33 @@ class Allowances:
         unbooked = pool - sum(worker.booked for worker in everyone)
         movable = [w for w in everyone if w.live and (w.needs or not self._is_dragging(w, now))]
         free = unbooked + sum(worker.booked - worker.held for worker in movable)
-        rooms = _share_out(free, movable)
+        if even:
+            part = ceiling // self._roster.world_size
+            rooms = {w: max(0, min(part - w.held, _host_room(w))) for w in movable}
+        else:
+            rooms = _share_out(free, movable)
 
-        rising = [w for w in movable if _should_rise(w, rooms[w])]
+        rising = [w for w in movable if _should_rise(w, rooms[w], free // len(movable))]
         shortfall = sum(max(0, w.held + rooms[w] - w.booked) for w in rising) - unbooked
         reclaiming = self._reclaim(shortfall, rooms, now)
         self._waiting = shortfall > 0 or any(worker.needs for worker in movable)
         for worker in sorted(rising, key=lambda w: -w.needs):
-            rise = max(0, min(worker.held + rooms[worker] - worker.booked, unbooked))
-            if worker.granted is None and reclaiming and 2 * rise < rooms[worker]:
+            allowance = max(0, min(worker.held + rooms[worker], worker.booked + unbooked))
+            if worker.granted is None and reclaiming and 2 * (allowance - worker.held) < rooms[worker]:
                 continue  # it is waiting to start, and a fuller first allowance is moments away
-            if rise or worker.granted is None or worker.granted < worker.booked:
-                self._grant(worker, worker.booked + rise, now)
-                unbooked -= rise
+            if worker.granted is None or allowance > max(worker.granted, worker.held):
+                unbooked -= max(0, allowance - worker.booked)
+                self._grant(worker, allowance, now)
 
         for worker in movable:
-            if not worker.needs:
+            if not worker.needs or worker.granted is None:
                 continue
             # Restored rows are for the rule to judge, and the room reserved for a missing rank may yet come free.
             spared = relief_is_coming or (worker.restored and self._roster.missing and free < 0)
             if rooms[worker] < worker.needs and not spared and worker.step > worker.refused_step:
                 worker.refused_step = worker.step
-                self._grant(worker, worker.booked, now, refused=True)
-            elif worker.granted is not None and self._wants_an_answer(worker, now):
+                self._grant(worker, worker.granted, now, refused=True)
+            elif self._wants_an_answer(worker, now):
                 self._grant(worker, worker.granted, now)
 
     def _pool(self, ceiling: int, now: float) -> int | None:
@@ -162,12 +173,14 @@ def _host_room(worker: Worker) -> int:
     return host.free // (2 * len(host.workers) * worker.holding.most_replicas)
 
 
-def _should_rise(worker: Worker, room: int) -> bool:
-    """Small corrections are not worth a message."""
+def _should_rise(worker: Worker, room: int, even_room: int) -> bool:
+    """Small corrections are not worth a message, nor is more room for a worker that has plenty."""
     if worker.granted is None:
         return True
     has = max(0, worker.granted - worker.held)
-    return has < room and (worker.needs > 0 or has < 0.7 * room)
+    if worker.needs:
+        return has < room
+    return has < 0.7 * room and has < max(even_room // 2, PLENTY_OF_STEPS * worker.demand)
 
 
 def _returning(worker: Worker) -> int:

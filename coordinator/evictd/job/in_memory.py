@@ -2,7 +2,10 @@
 
 from typing import Protocol
 
+from grpc import StatusCode
+
 from evictd.config import Config
+from evictd.job.journal import Log
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.roster import Stream
 from evictd_core.errors import InputError
@@ -22,9 +25,9 @@ class Peer(Protocol):
 
 
 class InMemoryJob:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, log: Log = lambda *_: None) -> None:
         self.now = 0.0
-        self.coordinator = CoordinatorMachine(config, self.now)
+        self.coordinator = CoordinatorMachine(config, self.now, log=log)
         self.peers: dict[Stream, Peer] = {}
 
     def attach(self, peer: Peer) -> Stream:
@@ -48,7 +51,7 @@ class InMemoryJob:
                     self.peers[stream].receive(response, self.now)
                 if stream.ended:
                     self.peers.pop(stream, None)
-                    if stream.ended.code.name not in ("OK", "ABORTED"):
+                    if stream.ended.code not in (StatusCode.OK, StatusCode.ABORTED):
                         raise InputError(str(stream.ended))
             due = min([coordinator.next_due, *(peer.next_due for peer in self.peers.values())])
             if due > self.now + 2 * _MOMENT:

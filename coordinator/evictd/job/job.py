@@ -237,7 +237,10 @@ class Job:
         elif exhausted:
             self.allowances.freeze(now)
         else:
-            self.allowances.rebalance(self.ceiling, now, relief_is_coming=self.commands.relief_is_coming(now))
+            relief = self.commands.relief_is_coming(now)
+            self.allowances.rebalance(
+                self.ceiling, now, relief_is_coming=relief, even=self.config.scope == "rank"
+            )
 
     def _set_live(self, worker: Worker, live: bool) -> None:
         if worker.live and not live:

@@ -40,7 +40,9 @@ class Allowance:
         """`limit` holds until the first grant, and is in real bytes."""
         self._numbers = {spec.name: number for number, spec in enumerate(specs)}
         self._row_bytes = [spec.row_bytes for spec in specs]
+        self._row_bytes_by_name = {spec.name: spec.row_bytes for spec in specs}
         self._fixed_bytes = [spec.fixed_bytes for spec in specs]
+        self._all_fixed_bytes = sum(self._fixed_bytes)
         self.costs = list(self._row_bytes)
         """What a row takes from its pool's room: its size on the copy where it is largest."""
         pools: dict[tuple[tuple[int, ...], int], Pool] = {}
@@ -52,6 +54,7 @@ class Allowance:
             pools[key].tables.append(number)
         self.pools = [pools[key] for key in sorted(pools)]
         """In an order that all ranks share, so that their collectives cannot deadlock."""
+        self._only_pool = pools.get(((), 1)) if len(pools) == 1 else None
         self._most_replicas = max((pool.replicas for pool in self.pools), default=1)
 
         self.granted = UNLIMITED if limit is None else limit // self._most_replicas
@@ -86,7 +89,13 @@ class Allowance:
         least = max(rows * widest, min(self.demand, self.held // 64))
         return least if self.granted - self.held < least else 0
 
-    def admit(self, wanted: Mapping[str, int]) -> dict[str, int]:
+    def admit(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
+        if self._only_pool:  # the usual case, which every training forward pays for
+            asked = sum(map(mul, wanted.values(), map(self._row_bytes_by_name.__getitem__, wanted)))
+            if self.held + asked <= self.granted:
+                self._only_pool.wanted += asked
+                self.held += asked
+                return wanted
         admitted = dict(wanted)
         by_pool: dict[Pool, dict[str, int]] = {}
         for name in wanted:
@@ -121,7 +130,7 @@ class Allowance:
 
     def recount(self, ids: Sequence[int]) -> None:
         if self._most_replicas == 1:
-            self.held = sum(map(mul, ids, self._row_bytes)) + sum(self._fixed_bytes)
+            self.held = sum(map(mul, ids, self._row_bytes), self._all_fixed_bytes)
         else:
             sizes = zip(ids, self._row_bytes, self._fixed_bytes, self._pool_of, strict=True)
             self.held = sum(-(-(count * row + fixed) // pool.replicas) for count, row, fixed, pool in sizes)

@@ -1,10 +1,10 @@
 """Joins a worker's stores to its state machine: their counts go in, and its evictions come out."""
 
 import logging
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from operator import index
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement, TableSpec, TableStats
@@ -42,18 +42,15 @@ class Stores:
         self._measured = [store for store in stores if isinstance(store, MeasuredStore)]
 
     def counts(self) -> list[int]:
-        ids: list[int] = []
+        ids = array("Q")  # it takes nothing but integers of 0 or more
         for store, names in self._stores:
             counts = store.counts()
             try:
-                ids += map(index, map(counts.__getitem__, names))
-            except (KeyError, TypeError):
-                raise InputError(
-                    f"TBE {store.name!r} must count each of {names} in integers, not {counts}"
-                ) from None
-        if ids and min(ids) < 0:
-            raise InputError(f"a table has a negative count: {ids}")
-        return ids
+                ids.extend(map(counts.__getitem__, names))
+            except (KeyError, TypeError, OverflowError):
+                problem = f"must count each of {names} in integers of 0 or more, not {counts}"
+                raise InputError(f"TBE {store.name!r} {problem}") from None
+        return ids.tolist()
 
     def stats(self) -> dict[str, TableStats]:
         return {name: stats for store in self._measured for name, stats in store.stats().items()}
@@ -87,7 +84,11 @@ class Stores:
     ) -> None:
         """Take the machine through the end of a training step."""
         lock = lock or nullcontext()
-        self.run(machine.step(self.counts(), now), agree, lock)
+        ids = self.counts()
+        with lock:
+            rest = machine.step(ids, now)
+        if rest:
+            self.run(rest, agree, lock)
         if machine.wants_stats(now):
             stats = self.stats()
             with lock:
@@ -109,6 +110,7 @@ class Stores:
                     assert agree is not None, "tables with copies need a way to agree"
                     answer = agree(request)
                 else:
+                    log.debug("evictd: trimming to %r (%s)", request.keep, request.command_id or "local")
                     answer = self.evict(request.keep)
             except BaseException:
                 with lock:

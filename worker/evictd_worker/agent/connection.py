@@ -57,8 +57,9 @@ class Connection:
 
     def nudge(self) -> None:
         """Wake the sender, but only if a report is now due sooner than it thinks."""
-        with self.lock:
-            self._nudge()
+        if self._machine.next_due < self._sender_wakes_at:  # the sender looks for itself before it sleeps
+            with self.lock:
+                self._nudge()
 
     def close(self) -> None:
         with self.lock:

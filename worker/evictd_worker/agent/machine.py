@@ -1,8 +1,8 @@
 """The worker as a state machine.
 
 One side faces the coordinator: `connect`, `receive`, `poll` and `disconnect`. The other faces training:
-`admit` and `step`. A step may have to wait for other ranks or for an eviction, so it is a generator that
-yields those two requests; a shell answers them without holding up the first side.
+`admit` and `step`. A step may have to wait for other ranks or for an eviction, and then it is a generator
+that yields those two requests; a shell answers them without holding up the first side.
 
 Reports carry the counts as of the last finished step, never those of a step under way.
 """
@@ -38,6 +38,7 @@ class Evict(NamedTuple):
     """Trim these tables. Answer with the counts of all tables, and what went wrong or an empty text."""
 
     keep: dict[str, int]
+    command_id: int
 
 
 Step = Generator[Agree | Evict, Any, None]
@@ -54,6 +55,7 @@ class WorkerMachine:
         self.has_grant = False
         """Whether any coordinator has ever answered with an allowance."""
         self._names = [spec.name for spec in declaration.specs]
+        self._has_copies = any(pool.ranks for pool in self.allowance.pools)
         self._own_rule = declaration.own_rule()
         self._evictions = Evictions()
         self._ids = list(ids)
@@ -92,7 +94,7 @@ class WorkerMachine:
             grant = response.grant
             self.allowance.granted = UNLIMITED if grant.unlimited else grant.allowance_bytes
             self._grant_serial, self.has_grant, self._urgent = grant.serial, True, True
-            self._refused = grant.refused and self.allowance.needs > 0
+            self._refused = (self._refused or grant.refused) and self.allowance.needs > 0
         elif kind == "pace":
             self._set_pace(response.pace)
             self._weigh_news()
@@ -140,23 +142,20 @@ class WorkerMachine:
                 (room,) = yield Agree(pool.ranks, [self.allowance.offer(pool)])
                 self.allowance.agree(pool, room)
 
-    def step(self, ids: list[int], now: float) -> Step:
-        """`ids` are the counts at the end of a training step. The list is the machine's from here on."""
-        was_full = self.allowance.shortfall
-        self.allowance.end_step(ids)
-        if not was_full:
-            self._full_since = now
-        try:
-            local = self._local_keeps(ids, now)
-            for pool in self.allowance.pools:
-                if pool.ranks or local or self._evictions.any_queued:
-                    yield from self._settle(pool, ids, local)
-        finally:
-            self._evicting = False
-            self._ids = ids
-            self.steps += 1
-            self._urgent |= bool(self._every_steps) and self.steps % self._every_steps == 0
-            self._weigh_news()
+    def step(self, ids: list[int], now: float) -> Step | None:
+        """`ids` are the counts at the end of a training step. The list is the machine's from here on.
+
+        Returns what is left to do, or None if the step is finished, as most are.
+        """
+        allowance = self.allowance
+        if not allowance.shortfall:
+            self._full_since, self._refused = now, False
+        allowance.end_step(ids)
+        local = self._local_keeps(ids, now) if allowance.shortfall or not self.has_grant else {}
+        if local or self._has_copies or self._evictions.any_queued:
+            return self._evict_and_finish(ids, local)
+        self._finish(ids)
+        return None
 
     def wants_stats(self, now: float) -> bool:
         return now - self._stats_at >= self._stats_interval
@@ -166,6 +165,20 @@ class WorkerMachine:
         self._stats = {number: stats[name] for number, name in enumerate(self._names) if name in stats}
         self._sent_stats = self._sent_stats or self._stats
         self._stats_at = now
+
+    def _evict_and_finish(self, ids: list[int], local: dict[int, int]) -> Step:
+        try:
+            for pool in self.allowance.pools:
+                yield from self._settle(pool, ids, local)
+        finally:
+            self._finish(ids)
+
+    def _finish(self, ids: list[int]) -> None:
+        self._ids, self._evicting = ids, False
+        self.steps += 1
+        if self._every_steps and self.steps % self._every_steps == 0:
+            self._urgent = True
+        self._weigh_news()
 
     def _settle(self, pool: Pool, ids: list[int], local: dict[int, int]) -> Step:
         """Carry out a pool's evictions, oldest first. What any copy has been told, all copies do now."""
@@ -185,7 +198,7 @@ class WorkerMachine:
             keep = {table: limit for table, limit in zip(pool.tables, limits, strict=True) if limit != _NONE}
             before, error = list(ids), ""
             if over := {self._names[table]: limit for table, limit in keep.items() if ids[table] > limit}:
-                ids[:], error = yield Evict(over)
+                ids[:], error = yield Evict(over, command_id)
                 self.allowance.recount(ids)
             for table in keep:
                 freed = max(0, before[table] - ids[table])
@@ -229,9 +242,11 @@ class WorkerMachine:
     def _weigh_news(self) -> None:
         if not self._said_hello:
             return
-        allowance, needs = self.allowance, self.allowance.needs
-        running_low = 2 * max(0, allowance.granted - allowance.held) < self._sent_room
-        if running_low or allowance.limit < self._sent_limit or bool(needs) != bool(self._sent_needs):
+        allowance = self.allowance
+        needs = allowance.shortfall and allowance.needs
+        running_low = 2 * (allowance.granted - allowance.held) < self._sent_room > 0
+        gave_back = allowance.granted < self._sent_limit and allowance.limit < self._sent_limit
+        if running_low or gave_back or bool(needs) != bool(self._sent_needs):
             self._urgent = True
         elif not self._worth_reporting:
             moved = sum(map(abs, map(sub, self._ids, self._sent_ids)))

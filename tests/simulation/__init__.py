@@ -1,0 +1,1 @@
+"""The production state machines of both ends, on a seeded fake clock and network."""

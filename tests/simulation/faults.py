@@ -1,0 +1,173 @@
+"""What goes wrong, and the run that puts it all together."""
+
+import random
+
+from evictd_proto.v1 import operator_pb2 as operator
+from tests.simulation.scenario import TARGET, draw
+from tests.simulation.world import KEEPALIVE, Daemon, Team, World
+
+STORM = 20.0
+LONGEST_FAULT = 8.0
+
+
+def simulate(seed, trace=None):
+    """Raises AssertionError if a promise is broken. Returns a count of what the run went through."""
+    rng = random.Random(seed)
+    world = World(draw(rng), rng, trace)
+    world.note(world.scenario)
+    world.after(rng.choice([0, 0, 0, 7]), lambda: start_daemon(world))
+    for numbers in world.scenario.teams:
+        world.after(rng.choice([0, 0, 1, 6]), lambda numbers=numbers: start_team(world, numbers))
+    for _ in range(rng.randint(2, 10)):
+        world.after(rng.uniform(0, STORM), lambda fault=rng.choice(FAULTS): strike(world, fault))
+    world.run(STORM)
+
+    world.delay = 0.01
+    override(world, paused=False)
+    world.run(LONGEST_FAULT + 2)
+    world.growing = False
+    for _ in range(30):
+        world.run(1)
+        if not (unsettled := world.promises.unsettled()):
+            return world.promises.seen
+    raise AssertionError(f"no convergence: {unsettled}")
+
+
+def strike(world, fault):
+    team = world.rng.choice(list(world.teams.values())) if world.teams else None
+    if team and world.daemon:
+        rank, seconds = world.rng.choice(team.ranks), world.rng.uniform(0, LONGEST_FAULT)
+        world.note("FAULT", fault.__name__, "rank", rank.number, f"{seconds:.1f} s")
+        world.promises.seen[fault.__name__] += 1
+        fault(world, team, rank, seconds)
+
+
+def start_daemon(world):
+    world.daemon = Daemon(world)
+    world.promises.daemon_started()
+
+
+def start_team(world, numbers):
+    rows = world.rng.choice([0, 0, 0, 500, 3000])
+    specs = (spec for tables in world.scenario.specs[numbers[0]].values() for spec in tables)
+    world.note("start", numbers, "with rows", rows)
+    world.teams[numbers] = Team(world, numbers, {spec.name: rows for spec in specs if spec.evictable})
+
+
+def override(world, **changes):
+    now = {"memory_target": world.overrides.memory_target or None, "paused": world.overrides.paused}
+    world.overrides = operator.Overrides(**now | changes)
+    if daemon := world.daemon:
+        daemon.machine.override(world.overrides)
+        daemon.after(0, daemon.pump)
+
+
+def slow_network(world, team, rank, seconds):
+    world.delay = world.rng.choice([0.1, 0.5])
+    world.after(seconds, lambda: setattr(world, "delay", 0.01))
+
+
+def broken_stream(world, team, rank, seconds):
+    if rank.link:
+        rank.link.sever(daemon_notices=world.rng.choice([None, 30]))
+
+
+def partition(world, team, rank, seconds):
+    world.unreachable_until[rank.number] = world.now + seconds
+    if seconds > KEEPALIVE and (link := rank.link):
+        world.after(KEEPALIVE, lambda: link.sever(daemon_notices=30))
+
+
+def stalled_trainer(world, team, rank, seconds):
+    team.stopped_until = max(team.stopped_until, world.now + seconds)
+
+
+def stopped_worker(world, team, rank, seconds):
+    rank.stopped_until = world.now + seconds
+    stalled_trainer(world, team, rank, seconds)
+
+
+def killed_worker(world, team, rank, seconds, *, goodbye=False):
+    numbers = tuple(member.number for member in team.ranks)
+    team.alive = False
+    del world.teams[numbers]
+    for member in team.ranks:
+        member.alive = False
+        if link := member.link:
+            if goodbye:
+                member.machine.leave()
+                if request := member.machine.poll(world.now + 1):
+                    link.send(link.up, request)
+            world.after(
+                0.2 * goodbye, lambda link=link: link.sever(daemon_notices=world.rng.choice([None, 30]))
+            )
+    world.after(seconds, lambda: start_team(world, numbers))
+
+
+def leaving_worker(world, team, rank, seconds):
+    killed_worker(world, team, rank, seconds, goodbye=True)
+
+
+def removed_worker(world, team, rank, seconds):
+    """An operator removes a dead rank, just before its replacement comes."""
+    killed_worker(world, team, rank, LONGEST_FAULT)
+
+    def remove():
+        job = world.daemon and world.daemon.machine.job
+        worker = job and job.roster.workers.get(rank.number)
+        if worker and not job.is_live(worker, world.now):
+            world.daemon.machine.remove_rank(rank.number, world.now)
+
+    world.after(seconds, remove)
+
+
+def restarted_daemon(world, team, rank, seconds):
+    world.daemon.alive, world.daemon = False, None
+    for other in world.ranks:
+        if other.link:
+            other.link.sever()
+    world.after(seconds / 2, lambda: start_daemon(world))
+
+
+def stopped_daemon(world, team, rank, seconds):
+    world.daemon.stopped_until = world.now + seconds
+    for link in [other.link for other in world.ranks if other.link and seconds > KEEPALIVE]:
+        world.after(KEEPALIVE, link.sever)
+
+
+def burst(world, team, rank, seconds):
+    team.burst = world.rng.choice([20, 200])
+
+
+def shifted_load(world, team, rank, seconds):
+    team.rate = world.rng.choice([1, 30, 400])
+
+
+def new_target(world, team, rank, seconds):
+    override(world, memory_target=int(TARGET * world.rng.choice([0.25, 0.5, 0.9, 1.5])))
+
+
+def pause(world, team, rank, seconds):
+    override(world, paused=True)
+    world.after(seconds, lambda: override(world, paused=False))
+
+
+def failing_eviction(world, team, rank, seconds):
+    if len(team.ranks) == 1:  # a store that fails on one copy alone breaks promise 7 by itself
+        team.failing_until = world.now + seconds
+
+
+FAULTS = [
+    *(slow_network, broken_stream, partition, stalled_trainer, stopped_worker, killed_worker, leaving_worker),
+    *(
+        removed_worker,
+        restarted_daemon,
+        restarted_daemon,
+        stopped_daemon,
+        burst,
+        shifted_load,
+        new_target,
+        pause,
+    ),
+    failing_eviction,
+]

@@ -1,0 +1,74 @@
+"""The job that a seed stands for."""
+
+from dataclasses import dataclass
+
+from evictd.config import Config
+from evictd_core.tables import Placement
+from tests.support.counting import spec
+
+TARGET = 1_000_000
+
+
+@dataclass
+class Scenario:
+    config: Config
+    teams: list[tuple[int, ...]]
+    """Ranks that hold copies step, die and restart together. Any other rank is a team of one."""
+    specs: dict[int, dict[str, list]]
+    """By rank, then by TBE."""
+
+    @property
+    def world_size(self):
+        return len(self.specs)
+
+
+def draw(rng):
+    layout = rng.choice(["row_wise", "row_wise", "table_wise", "replicas", "mixed"])
+    has_triggers = rng.random() < 0.7
+
+    def trigger():
+        return rng.choice([1500, 4000, 20_000]) if has_triggers else None
+
+    triggers = [trigger() for _ in range(8)]
+    if layout in ("replicas", "mixed"):
+        pairs = rng.randint(1, 2)
+        teams = [(2 * pair, 2 * pair + 1) for pair in range(pairs)]
+        specs = {rank: _paired(rank, pairs, layout, triggers) for rank in range(2 * pairs)}
+    else:
+        teams = [(rank,) for rank in range(rng.randint(1, 4))]
+        specs = {rank: _unpaired(rank, layout, triggers) for (rank,) in teams}
+    config = Config(
+        memory_target=TARGET,
+        scope=rng.choice(["job", "job", "job", "rank"]),
+        victims=rng.choice(["over_trigger", "over_keep"]),
+        split=rng.choice(["thresholds", "thresholds", "adaptive"]),
+        every_steps=rng.choice([0, 0, 0, 25]),
+        cooldown=rng.choice([0, 0, 0, 2]),
+    )
+    return Scenario(config, teams, specs)
+
+
+def _unpaired(rank, layout, triggers):
+    if layout == "table_wise":
+        return {"shared": [spec(f"own{rank}", triggers[rank], 64 + 32 * rank, placement=Placement())]}
+    return {
+        "first": [spec("user", triggers[0], 128), spec("item", triggers[1], 72, fixed_bytes=2000)],
+        "second": [spec("cross", triggers[2], 40), spec("vocabulary", None, 8, evictable=False)],
+    }
+
+
+def _paired(rank, pairs, layout, triggers):
+    pair, side = divmod(rank, 2)
+    among = {"shard": pair, "shards": pairs, "copy_ranks": (2 * pair, 2 * pair + 1)}
+    tables = [
+        spec(
+            "user", triggers[0], 129, fixed_bytes=101, placement=Placement(replica=side, replicas=2, **among)
+        ),
+        spec("item", triggers[1], 73, placement=Placement(replica=side, replicas=2, **among)),
+    ]
+    if layout == "mixed":
+        tables += [
+            spec("wide", triggers[2], (48, 80)[side], placement=Placement(block=side, blocks=2, **among)),
+            spec("cross", triggers[3], 40),
+        ]
+    return {"first": tables}

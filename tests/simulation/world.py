@@ -1,0 +1,314 @@
+"""A clock, a network and processes, all fake, around the real state machines."""
+
+import heapq
+import itertools
+import math
+from collections import deque
+
+from evictd.job.machine import CoordinatorMachine
+from evictd_proto.v1 import operator_pb2 as operator
+from evictd_worker.agent.binding import Stores
+from evictd_worker.agent.declaration import Declaration
+from evictd_worker.agent.machine import Agree, WorkerMachine
+from tests.simulation.promises import Promises
+from tests.support.counting import CountingStore
+
+KEEPALIVE = 4.0
+START_TIMEOUT = 5.0
+
+
+class World:
+    def __init__(self, scenario, rng, trace=None):
+        self.scenario, self.rng, self.trace = scenario, rng, trace
+        self.now = 0.0
+        self._events, self._order = [], itertools.count()
+        self.delay = 0.01
+        self.unreachable_until = dict.fromkeys(scenario.specs, 0.0)
+        self.overrides = operator.Overrides()
+        self.daemon = None
+        self.teams = {}
+        self.growing = True
+        self.promises = Promises(self)
+
+    @property
+    def ranks(self):
+        return [rank for team in self.teams.values() for rank in team.ranks]
+
+    def after(self, seconds, action):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._events and self._events[0][0] <= end:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+            self.promises.check()
+        self.now = end
+
+    def note(self, *words):
+        if self.trace:
+            self.trace(f"{self.now:8.3f} " + " ".join(" ".join(map(str, words)).split()))
+
+
+class Process:
+    """Something that can be killed, or stopped for a while."""
+
+    def __init__(self, world):
+        self.world = world
+        self.alive = True
+        self.stopped_until = 0.0
+        self._alarm = math.inf
+
+    def after(self, seconds, action):
+        def when_running():
+            if self.alive and self.world.now < self.stopped_until:
+                self.world.after(self.stopped_until - self.world.now + 1e-9, when_running)
+            elif self.alive:
+                action()
+
+        self.world.after(seconds, when_running)
+
+    def wake_at(self, due, action):
+        if due < self._alarm:
+            self._alarm = due
+
+            def ring():
+                if self._alarm == due:
+                    self._alarm = math.inf
+                    action()
+
+            self.after(max(0, due - self.world.now) + 1e-9, ring)
+
+
+class Link:
+    """One stream. Each direction keeps its order; when it breaks, each end finds out in its own time."""
+
+    def __init__(self, rank, daemon):
+        self.rank, self.daemon, self.world = rank, daemon, rank.world
+        self.stream = None
+        self.up, self.down = deque(), deque()
+        self.broken = False
+
+    def send(self, queue, message):
+        if not self.broken:
+            queue.append(message)
+            self._carry(queue, self.world.rng.expovariate(1 / self.world.delay))
+
+    def _carry(self, queue, seconds):
+        receiver = self.daemon if queue is self.up else self.rank
+
+        def arrive():
+            if (blocked := self.world.unreachable_until[self.rank.number] - self.world.now) > 0:
+                self._carry(queue, blocked + 1e-9)
+            elif queue:
+                receiver.receive(self, queue.popleft())
+
+        receiver.after(seconds, arrive)
+
+    def sever(self, *, daemon_notices=None):
+        if not self.broken:
+            self.broken, rng = True, self.world.rng
+            for queue in (self.up, self.down):  # some of what is on its way still arrives
+                for _ in range(rng.randint(0, len(queue))):
+                    queue.pop()
+            self.rank.after(rng.uniform(0, 0.3), lambda: self.rank.lose(self))
+            self.daemon.after(daemon_notices or rng.uniform(0, 0.3), lambda: self.daemon.lose(self))
+
+
+class Daemon(Process):
+    def __init__(self, world):
+        super().__init__(world)
+        self.machine = CoordinatorMachine(
+            world.scenario.config,
+            world.now,
+            log=lambda _, event, fields: world.note("daemon:", event, fields),
+        )
+        self.machine.override(world.overrides)
+        self.links = {}
+        self.pump()
+
+    def receive(self, link, request):
+        if link.stream is None:
+            link.stream = self.machine.open(self.world.now)
+            self.links[link.stream] = link
+        if link.stream in self.links:
+            self.world.note(
+                "daemon <-",
+                link.rank.number,
+                request.report if request.HasField("report") else request.hello.report,
+            )
+            self.machine.receive(link.stream, request, self.world.now)
+            self.world.promises.daemon_received(link, request)
+            self.pump()
+
+    def lose(self, link):
+        link.up.clear()
+        if self.links.pop(link.stream, None):
+            self.machine.close(link.stream)
+            self.pump()
+
+    def pump(self):
+        if self.machine.next_due <= self.world.now:
+            self.machine.advance(self.world.now)
+        for stream in self.machine.take_woken():
+            if link := self.links.get(stream):
+                while (response := self.machine.next_message(stream)) is not None:
+                    self.world.note("daemon ->", link.rank.number, response)
+                    self.world.promises.daemon_sent(link, response)
+                    link.send(link.down, response)
+                if stream.ended:
+                    link.sever()
+        self.wake_at(self.machine.next_due, self.pump)
+
+
+class Rank(Process):
+    def __init__(self, world, number, restored):
+        super().__init__(world)
+        self.number = number
+        tbes = world.scenario.specs[number]
+        self.tables = [
+            CountingStore(tbe, specs, {spec.name: restored.get(spec.name, 0) for spec in specs})
+            for tbe, specs in tbes.items()
+        ]
+        self.stores = Stores(self.tables)
+        declaration = Declaration(
+            tbes=self.stores.tbes,
+            rank=number,
+            world_size=world.scenario.world_size,
+            incarnation=str(world.rng.random()),
+        )
+        self.machine = WorkerMachine(declaration, self.stores.counts())
+        self.specs = declaration.specs
+        self.link = None
+        self.after(0, self.dial)
+
+    @property
+    def ids(self):
+        return {name: count for store in self.tables for name, count in store.ids.items()}
+
+    @property
+    def charged(self):
+        sizes = (
+            (spec.fixed_bytes + count * spec.row_bytes, spec.placement)
+            for spec, count in zip(self.specs, self.stores.counts(), strict=True)
+        )
+        return sum(-(-size // (placement.replicas if placement else 1)) for size, placement in sizes)
+
+    def dial(self):
+        daemon = self.world.daemon
+        if daemon is None or self.world.now < self.world.unreachable_until[self.number]:
+            self.after(self.world.rng.uniform(0.5, 1), self.dial)
+            return
+        self.link = Link(self, daemon)
+        self.machine.connect()
+        self.pump()
+
+    def lose(self, link):
+        link.down.clear()
+        if link is self.link:
+            self.link = None
+            self.machine.disconnect()
+            self.world.promises.rank_lost_stream(self)
+            self.after(self.world.rng.uniform(0.05, 1), self.dial)
+
+    def receive(self, link, response):
+        if link is self.link:
+            self.machine.receive(response, self.world.now)
+            self.world.promises.rank_received(self, response)
+            self.pump()
+
+    def pump(self):
+        if (
+            self.link
+            and self.world.now >= self.stopped_until
+            and (request := self.machine.poll(self.world.now))
+        ):
+            self.world.promises.rank_sent(self, request)
+            self.link.send(self.link.up, request)
+        self.wake_at(self.machine.next_due, self.pump)
+
+
+class Team(Process):
+    """The training loop of ranks that step together. Time passes inside a step, so messages race with it."""
+
+    def __init__(self, world, numbers, restored):
+        super().__init__(world)
+        self.ranks = [Rank(world, number, restored) for number in numbers]
+        self.rate = world.rng.choice([5, 30, 150])
+        self.burst = 1
+        self.failing_until = 0.0
+        self._begin_by = world.now + START_TIMEOUT
+        self.after(0, self._await_grants)
+
+    def _await_grants(self):
+        if self.world.now < self._begin_by and not all(rank.machine.has_grant for rank in self.ranks):
+            self.after(0.2, self._await_grants)
+            return
+        for rank in self.ranks:
+            rank.stores.set_gate(rank.machine)
+        self._drive(
+            [rank.machine.start(rank.stores.counts()) for rank in self.ranks], [None] * len(self.ranks)
+        )
+
+    def add(self, wanted):
+        for rank in self.ranks:
+            before = rank.charged
+            for store in rank.tables:
+                store.add({name: wanted[name] for name in store.ids})
+            self.world.promises.rank_grew(rank, before)
+
+    def _train(self):
+        if self.world.growing:
+            most, self.burst = self.rate * self.burst, 1
+            self.add(
+                {
+                    spec.name: self.world.rng.randint(0, most if spec.evictable else 5)
+                    for spec in self.ranks[0].specs
+                }
+            )
+        for rank in self.ranks:
+            self.world.promises.step_begins(rank)
+        steps = [
+            rank.machine.step(rank.stores.counts(), self.world.now) or _finished() for rank in self.ranks
+        ]
+        self._drive(steps, [None] * len(steps))
+
+    def _drive(self, steps, answers):
+        """Move each rank on to its next request. One that waits at a collective stays there."""
+        requests = []
+        for rank, step, answer in zip(self.ranks, steps, answers, strict=True):
+            try:
+                requests.append(answer if isinstance(answer, Agree) else step.send(answer))
+            except StopIteration:
+                requests.append(None)
+                self.world.promises.rank_stepped(rank)
+            if requests[-1] and not isinstance(requests[-1], Agree):
+                self.world.promises.rank_evicts(self, rank, requests[-1])
+            rank.pump()
+        if any(requests):
+            self.after(self.world.rng.expovariate(100), lambda: self._answer(steps, requests))
+        else:
+            self.world.promises.team_stepped(self)
+            self.after(self.world.rng.uniform(0.1, 0.5), self._train)
+
+    def _answer(self, steps, requests):
+        if all(isinstance(request, Agree) for request in requests):
+            smallest = [min(values) for values in zip(*(request.values for request in requests), strict=True)]
+            self._drive(steps, [list(smallest) for _ in requests])
+            return
+        assert any(request and not isinstance(request, Agree) for request in requests), (
+            "a rank hangs in a collective"
+        )
+        answers = []
+        for rank, request in zip(self.ranks, requests, strict=True):
+            if request is None or isinstance(request, Agree):
+                answers.append(request)
+            elif self.world.now < self.failing_until:
+                answers.append((rank.stores.counts(), "RuntimeError('on purpose')"))
+            else:
+                answers.append(rank.stores.evict(request.keep))
+        self._drive(steps, answers)
+
+
+def _finished():
+    yield from ()
