@@ -116,13 +116,13 @@ def test_a_forked_child_may_use_an_empty_tbe_but_not_a_filled_one():
 
 
 def test_ctrl_c_waits_for_an_eviction_to_finish(monkeypatch):
-    tbe, move = filled(100, dim=4), Weights.move
+    tbe, resize = filled(100, dim=4), Weights.resize
 
     def interrupted(*arguments):
-        move(*arguments)
+        resize(*arguments)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Weights, "move", interrupted)
+    monkeypatch.setattr(Weights, "resize", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -130,6 +130,7 @@ def test_ctrl_c_waits_for_an_eviction_to_finish(monkeypatch):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, handler)
+        monkeypatch.undo()
     assert live(tbe) == list(range(50, 100))
     assert torch.equal(look(tbe, *range(50, 100)), look(filled(100, dim=4), *range(50, 100)))
 
@@ -152,7 +153,7 @@ import sys, numpy, importlib.util as loading
 spec = loading.spec_from_file_location("jit", sys.argv[1])
 jit = sys.modules["jit"] = loading.module_from_spec(spec)
 spec.loader.exec_module(jit)
-print(jit.hashed(numpy.array([1]))[0], len(jit._hash_in_place.stats.cache_hits))
+print(jit.hashed(numpy.array([1]))[0], len(jit._hash.stats.cache_hits))
 """
 
 

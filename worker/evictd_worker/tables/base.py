@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from evictd_core.errors import InputError
 from evictd_core.tables import check_name
 from evictd_worker.tables import threads
-from evictd_worker.tables.access import Access
 from evictd_worker.tables.config import Table
+from evictd_worker.tables.guard import Guard
 from evictd_worker.tables.inputs import Call, Input, Router, describe
 from evictd_worker.tables.jit import CACHE_LINE, Array
 from evictd_worker.tables.rows import Rows
@@ -44,7 +44,7 @@ class TableGroup(nn.Module):
                 raise InputError(f"TBE {name!r} has two tables called {table.name!r}")
             self._tables[table.name] = table
         self._router = Router(name, self._tables.values())
-        self._guard = Access(self.name)
+        self._guard = Guard(self.name)
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -128,7 +128,7 @@ class TableGroup(nn.Module):
         return table
 
     def _access(self) -> AbstractContextManager[object]:
-        return self._guard(lambda: any(map(len, self._rows.values())))
+        return self._guard.hold(self._rows.values())
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -136,4 +136,4 @@ class TableGroup(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._guard = Access(self.name)
+        self._guard = Guard(self.name)

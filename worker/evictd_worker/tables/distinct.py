@@ -1,4 +1,4 @@
-"""The distinct IDs of a batch."""
+"""The distinct IDs of a batch, and those among them that have no row."""
 
 from typing import NamedTuple
 
@@ -15,11 +15,40 @@ class Distinct(NamedTuple):
     """For each ID of the batch, where it stands in `ids`."""
 
 
+class Misses(NamedTuple):
+    """Some of a batch's distinct IDs, which have no row."""
+
+    ids: Array
+    counts: Array
+    places: Array
+    """Where each stands among the distinct IDs."""
+
+    def where(self, chosen: Array) -> "Misses":
+        return Misses(*(field.compress(chosen) for field in self))
+
+
 def distinct(ids: Array) -> Distinct:
     slots = np.zeros(1 << (3 * len(ids)).bit_length(), np.int32)
     found = Distinct(np.empty(len(ids), np.int64), np.zeros(len(ids), np.int32), np.empty(len(ids), np.int32))
     count = _number(ids, slots, *found)
     return Distinct(found.ids[:count], found.counts[:count], found.positions)
+
+
+def misses(found: Distinct, rows: Array) -> Misses:
+    missed = Misses(
+        np.empty(len(rows), np.int64), np.empty(len(rows), np.int32), np.empty(len(rows), np.int64)
+    )
+    count = _misses(found.ids, found.counts, rows, *missed)
+    return Misses(missed.ids[:count], missed.counts[:count], missed.places[:count])
+
+
+@kernel
+def _misses(ids: Array, counts: Array, rows: Array, new_ids: Array, new_counts: Array, places: Array) -> int:
+    count = 0
+    for i in range(len(ids)):
+        elements(new_ids)[count], elements(new_counts)[count], elements(places)[count] = ids[i], counts[i], i
+        count += rows[i] < 0
+    return count
 
 
 @kernel

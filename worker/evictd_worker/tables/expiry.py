@@ -26,7 +26,7 @@ class Expiry:
             while self._marks and now - self._marks[0][1] > self._seconds:
                 limits.append(step - self._marks.pop(0)[0] - 1)
             self._mark(step, now, self._seconds / _SWEEPS)
-        return min(limits, default=None)
+        return min(limits) if limits else None
 
     def postpone(self, step: int) -> None:
         """Date the latest step by the next one, since rows were added to it after an unknown time."""

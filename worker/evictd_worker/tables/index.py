@@ -44,32 +44,40 @@ class Index:
 
     def __init__(self) -> None:
         self._space = HashSpace(np.int32, 16)
+        self._entered = 0
+
+    def catch_up(self, records: Array) -> None:
+        """Take in the rows that were appended. It is put off until needed, when it may overlap other work."""
+        if self._entered == len(records):
+            return
+        if not self._space.suits(len(records)):
+            self.clear(len(records))
+        for first in range(self._entered, len(records), _BLOCK):
+            _add(self._space.buckets, hashed(records["id"][first : first + _BLOCK]), first)
+        self._entered = len(records)
+
+    def clear(self, rows: int) -> None:
+        """Forget every row, and take the size for so many."""
+        self._space.reset(self._space.buckets_for(rows))
+        self._entered = 0
 
     def find(self, records: Array, ids: Array, rows: Array) -> None:
-        """Write the row of each ID into `rows`."""
-        if len(records):
+        """Write the row of each ID into `rows`. Once the index has caught up, threads may do so at once."""
+        self.catch_up(records)
+        if len(records) and len(ids):
             _find(self._space.buckets, records, ids, hashed(ids), rows)
         else:
             rows.fill(ABSENT)
-
-    def add(self, records: Array, ids: Array) -> None:
-        """Take in the last rows, which have these IDs."""
-        if self._space.suits(len(records)):
-            _add(self._space.buckets, hashed(ids), len(records) - len(ids))
-        else:
-            self.rebuild(records)
-
-    def rebuild(self, records: Array) -> None:
-        self._space.reset(self._space.buckets_for(len(records)))
-        for first in range(0, len(records), _BLOCK):
-            _add(self._space.buckets, hashed(records["id"][first : first + _BLOCK]), first)
 
     def suits(self, rows: int) -> bool:
         """Whether the index has the right size for so many rows. If not, rebuilding beats editing."""
         return self._space.suits(rows)
 
-    def redirect(self, ids: Array, rows: Array, targets: Array) -> None:
-        """Point IDs away from their present rows: at other rows, or nowhere with `ABSENT`."""
+    def remove(self, ids: Array, rows: Array) -> None:
+        _redirect(self._space.buckets, hashed(ids), rows, rows[:0])
+        self._entered -= len(ids)
+
+    def move(self, ids: Array, rows: Array, targets: Array) -> None:
         _redirect(self._space.buckets, hashed(ids), rows, targets)
 
 
@@ -153,10 +161,12 @@ def _add(buckets: Array, hashes: Array, first_row: int) -> None:
 
 @kernel
 def _redirect(buckets: Array, hashes: Array, rows: Array, targets: Array) -> None:
+    """Point IDs away from their present rows: at `targets`, or nowhere if there are none."""
+    gone = len(targets) == 0
     for i in range(len(hashes)):
         if i + AHEAD < len(hashes):
             prefetch(_home(buckets, elements(hashes)[i + AHEAD]))
-        code, gone = hashes[i], targets[i] == ABSENT
+        code = hashes[i]
         bucket = _home(buckets, code)
         matches = match_bytes(bucket, _tag(code)) & _TAGS
         while not matches or pointer(bucket, np.int32)[_FIRST_ROW + lowest_bit(matches)] != rows[i]:
@@ -166,6 +176,7 @@ def _redirect(buckets: Array, hashes: Array, rows: Array, targets: Array) -> Non
                     pointer(bucket, np.uint8)[_counter(code)] -= 1
                 bucket = _next(buckets, bucket)
                 matches = match_bytes(bucket, _tag(code)) & _TAGS
-        pointer(bucket, np.int32)[_FIRST_ROW + lowest_bit(matches)] = targets[i]
         if gone:
             pointer(bucket, np.uint8)[lowest_bit(matches)] = 0
+        else:
+            pointer(bucket, np.int32)[_FIRST_ROW + lowest_bit(matches)] = targets[i]

@@ -66,7 +66,7 @@ def integers(what: str, value: object) -> Array:
     """A flat int64 array of a tensor's values. It may share the tensor's memory."""
     if not isinstance(value, Tensor) or value.dtype not in (torch.int64, torch.int32):
         raise InputError(f"{what} must be an int64 or int32 tensor, not {describe(value)}")
-    return np.ascontiguousarray(value.numpy(force=True), np.int64).reshape(-1)
+    return np.ascontiguousarray((value if value.is_cpu else value.cpu()).numpy(), np.int64).reshape(-1)
 
 
 def _flat_integers(what: str, value: object) -> Array:

@@ -255,12 +255,12 @@ def encode(values: Scalar, dtype: int, dim: int, seed: Scalar, location: Scalar)
 
 def hashed(ids: Array) -> Array:
     """The hash of each ID. A loop of its own vectorises, and lets other loops look ahead for nothing."""
-    hashes = ids.copy()
-    _hash_in_place(hashes)
+    hashes = np.empty(len(ids), np.int64)
+    _hash(np.ascontiguousarray(ids), hashes)
     return hashes
 
 
 @kernel
-def _hash_in_place(values: Array) -> None:
-    for i in range(len(values)):
-        values[i] = mix64(values[i])
+def _hash(ids: Array, hashes: Array) -> None:
+    for i in range(len(ids)):
+        hashes[i] = mix64(ids[i])

@@ -11,7 +11,7 @@ from evictd_core.tables import AGE_BOUNDS, TableSpec, TableStats
 from evictd_worker.tables import policies, threads
 from evictd_worker.tables.admission import Admission
 from evictd_worker.tables.config import Table
-from evictd_worker.tables.distinct import distinct
+from evictd_worker.tables.distinct import Misses, distinct, misses
 from evictd_worker.tables.expiry import Expiry
 from evictd_worker.tables.ghosts import Ghosts
 from evictd_worker.tables.index import ABSENT
@@ -32,9 +32,8 @@ class Batch:
     """For each lookup, where its ID stands in `ids`."""
     rows: Array
     """Kept true for as long as the batch lives. An ID that is evicted stays `ABSENT`, even if it returns."""
-    missed: Array
-    """The positions in `ids` that had no row."""
-    wanted: Array
+    missed: Misses
+    wanted: Misses
     """Those of `missed` that passed admission."""
 
 
@@ -79,46 +78,42 @@ class Ledger:
 
     def look_up(self, ids: Array) -> Batch:
         """Find and score the IDs that have rows, and see which of the others deserve one."""
-        found = distinct(ids)
+        found, _ = threads.both(partial(distinct, ids), self.rows.catch_up, len(ids) * threads.ID_WORK)
         rows = np.empty(len(found.ids), np.int32)
 
-        def find(start: int, stop: int) -> None:
-            own = self.rows.find(found.ids[start:stop], rows[start:stop])
-            policies.touch(self.table.policy, self.rows.records, own, found.counts[start:stop], self.step)
+        def find(part: slice) -> None:
+            own = self.rows.find(found.ids[part], rows[part])
+            policies.touch(self.table.policy, self.rows.records, own, found.counts[part], self.step)
 
-        work = len(rows) * threads.ID_WORK
-        threads.run([partial(find, *span) for span in threads.spans(len(rows), work)], work)
-        wanted = missed = np.flatnonzero(rows == ABSENT)
-        counts = found.counts.take(missed)
+        threads.split(find, len(rows), threads.ID_WORK)
+        wanted = missed = misses(found, rows)
         if not self.admission.takes_all:
-            new = found.ids.take(missed)
-            wanted = missed[self.admission.judge(new, counts, self.step) | self._is_pinned(new)]
+            passed = self.admission.judge(missed.ids, missed.counts, self.step)
+            wanted = missed.where(passed | self._is_pinned(missed.ids))
         self._lookups += len(ids)
-        self._misses += int(counts.sum())
+        self._misses += int(np.add.reduce(missed.counts))
         batch = Batch(*found, rows, missed, wanted)
         self._in_flight.add(batch)
         return batch
 
     def admit(self, batch: Batch, allowed: int) -> None:
         """Give rows to `allowed` of the wanted IDs: pinned ones first, then the batch's most frequent."""
-        chosen = batch.wanted
-        if len(chosen) > allowed:
-            chosen = chosen[self.ration(batch.ids[chosen], batch.counts[chosen], allowed)]
-        if not len(chosen):
+        new, first = batch.wanted, len(self.rows)
+        if len(new.ids) > allowed:
+            new = new.where(self.ration(new.ids, new.counts, allowed))
+        if not len(new.ids):
             return
-        ids, first = batch.ids.take(chosen), len(self.rows)
 
         def append() -> None:
-            batch.rows[chosen] = self.rows.append(ids)
+            batch.rows[new.places] = self.rows.append(new.ids)
 
-        def recall() -> tuple[Array, Array]:
-            self.ghosts.fit(first + len(ids))
-            returns, scores = self.ghosts.recall(ids)
-            self._returns += returns
-            return batch.counts.take(chosen), scores
+        def recall() -> tuple[int, Array]:
+            self.ghosts.fit(first + len(new.ids))
+            return self.ghosts.recall(new.ids)
 
-        _, history = threads.both(append, recall, len(ids) * threads.ID_WORK)
-        policies.start(self.table.policy, self.rows.records[first:], *history, self.step)
+        _, (returns, scores) = threads.both(append, recall, len(new.ids) * threads.ID_WORK)
+        self._returns += returns
+        policies.start(self.table.policy, self.rows.records[first:], new.counts, scores, self.step)
 
     def ration(self, ids: Array, merits: Array, allowed: int) -> Array:
         """Mark the best `allowed` of some new IDs, and count the others as turned away."""
@@ -158,16 +153,14 @@ class Ledger:
     def _remove(self, rows: Array) -> None:
         if not len(rows):
             return
-        removed = self.rows.records.take(rows)
-        ids = removed["id"].copy()
-        remember = partial(self._remember, ids, removed, len(self.rows) - len(rows))
+        ids, scores, ages = policies.retire(self.rows.records, rows, self.step)
+        remember = partial(self._remember, ids, scores, ages, len(self.rows) - len(rows))
         threads.both(partial(self.rows.remove, rows, ids), remember, len(rows) * threads.ID_WORK)
         self._follow_rows()
 
-    def _remember(self, ids: Array, removed: Array, rows_left: int) -> None:
+    def _remember(self, ids: Array, scores: Array, ages: Array, rows_left: int) -> None:
         self.ghosts.fit(rows_left)
-        self.ghosts.remember(ids, removed["score"])
-        ages = policies.ages(removed, self.step)
+        self.ghosts.remember(ids, scores)
         up_to = [np.count_nonzero(ages <= bound) for bound in AGE_BOUNDS]
         self._age_buckets += np.diff([0, *up_to, len(ages)])
         self._age_sum += int(ages.sum(dtype=np.int64))
@@ -178,6 +171,8 @@ class Ledger:
             batch.rows = np.where(batch.rows == ABSENT, batch.rows, self.rows.find(batch.ids))
 
     def _pinned_rows(self) -> Array:
+        if not len(self._pinned):
+            return self._pinned
         rows = self.rows.find(self._pinned)
         return rows[rows != ABSENT]  # type: ignore[no-any-return]
 

@@ -43,8 +43,8 @@ class Region:
     def resize(self, length: int) -> None:
         """Keep the first `length` items. Items that are added hold anything."""
         size, before = length * self._item_bytes, len(self.array)
-        if size > len(self._mapping):
-            del self.array
+        if length > len(self._room):
+            del self.array, self._room
             try:
                 self._extend(_round_up(size * 3 // 2, _HUGE_PAGE), before * self._item_bytes)
             finally:
@@ -52,15 +52,16 @@ class Region:
         if self._huge != (size >= self._huge_from):
             self._huge = not self._huge
             self._advise_page_size()
-        if length < before:
-            start = _round_up(size, mmap.PAGESIZE)
-            if start < len(self._mapping):
-                self._mapping.madvise(mmap.MADV_DONTNEED, start)
-        self._view(length)
+        if length < before and (start := _round_up(size, mmap.PAGESIZE)) < len(self._mapping):
+            self._mapping.madvise(mmap.MADV_DONTNEED, start)
+        self.array = self._room[:length]
 
     def _view(self, length: int) -> None:
-        flat = np.frombuffer(self._mapping, self._dtype, length * prod(self._shape))
-        self.array = flat.reshape(length, *self._shape)
+        items = len(self._mapping) // self._item_bytes
+        self._room = np.frombuffer(self._mapping, self._dtype, items * prod(self._shape)).reshape(
+            items, *self._shape
+        )
+        self.array = self._room[:length]
 
     def _map(self, size: int) -> None:
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)

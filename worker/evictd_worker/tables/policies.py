@@ -3,8 +3,6 @@
 A row's worth depends only on its own record and the step, so it can be compared between shards.
 """
 
-from functools import partial
-
 import numpy as np
 
 from evictd_worker.tables import threads
@@ -38,18 +36,20 @@ def touch(policy: Policy, records: Array, rows: Array, counts: Array, step: int)
 
 def start(policy: Policy, records: Array, counts: Array, remembered: Array, step: int) -> None:
     """Score new rows. Only "blend" lets an ID that returns carry on from its old score."""
-    records["seen"] = step & 0xFFFFFFFF
-    records["score"] = 0 if policy == "score" else counts
-    if policy == "blend":
-        records["score"] += remembered
+    _start(records, counts, remembered, step, int(policy != "score"), int(policy == "blend"))
+
+
+def retire(records: Array, rows: Array, step: int) -> tuple[Array, Array, Array]:
+    """The IDs, scores and ages of rows that are about to go."""
+    fields = np.empty(len(rows), np.int64), np.empty(len(rows), np.float32), np.empty(len(rows), np.uint32)
+    _retire(records, rows, step, *fields)
+    return fields
 
 
 def worth(policy: Policy, records: Array, step: int) -> Array:
     """What each row is worth under a policy that needs no weights. The lowest go first."""
     values = np.empty(len(records), np.float32)
-    parts = threads.spans(len(records), 4 * len(records))
-    tasks = [partial(_worth, records[a:b], _FORMULAS[policy], step, values[a:b]) for a, b in parts]
-    threads.run(tasks, 4 * len(records))
+    threads.split(lambda part: _worth(records[part], _FORMULAS[policy], step, values[part]), len(records), 4)
     return values
 
 
@@ -68,10 +68,11 @@ def lowest(values: Array, ids: Array, count: int) -> Array:
 
 def _candidates(values: Array, count: int) -> Array:
     """Positions that include the `count` lowest and all their equals. A sample keeps the others few."""
-    sample = np.sort(values[:: max(1, len(values) // _SAMPLE)])
-    rank = len(sample) * count // len(values) + _SAMPLE // 50
-    if rank < len(sample) and len(candidates := np.flatnonzero(values <= sample[rank])) >= count:
-        return candidates
+    if len(values) > 2 * _SAMPLE:
+        sample = values[:: len(values) // _SAMPLE]
+        rank = min(len(sample) * count // len(values) + _SAMPLE // 50, len(sample) - 1)
+        if len(candidates := np.flatnonzero(values <= np.partition(sample, rank)[rank])) >= count:
+            return candidates
     return np.arange(len(values))
 
 
@@ -82,6 +83,21 @@ def _touch(records: Array, rows: Array, counts: Array, step: int, weight: int, s
         record = choose(rows[i] == ABSENT, address(spare, i & 15), address(records, rows[i]))
         pointer(record, np.uint32)[_SEEN] = step
         pointer(record, np.float32)[_SCORE] += np.float32(weight * counts[i])
+
+
+@kernel
+def _start(records: Array, counts: Array, remembered: Array, step: int, weight: int, memory: int) -> None:
+    for i in range(len(records)):
+        records[i]["seen"] = step
+        records[i]["score"] = np.float32(weight * counts[i]) + (remembered[i] if memory else np.float32(0))
+
+
+@kernel
+def _retire(records: Array, rows: Array, step: int, ids: Array, scores: Array, ages: Array) -> None:
+    for i in range(len(rows)):
+        prefetch(address(records, later(rows, i, AHEAD)))
+        record = records[rows[i]]
+        ids[i], scores[i], ages[i] = record["id"], record["score"], step - record["seen"]
 
 
 @kernel

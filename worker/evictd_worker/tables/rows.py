@@ -7,7 +7,7 @@ from evictd_worker.tables import threads
 from evictd_worker.tables.changes import Changes
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.index import ABSENT, MAX_ROWS, Index
-from evictd_worker.tables.jit import Array
+from evictd_worker.tables.jit import ROWS_AHEAD, Array, address, kernel, later, pointer, prefetch_span
 from evictd_worker.tables.memory import Region
 from evictd_worker.tables.policies import RECORD
 from evictd_worker.tables.weights import Weights
@@ -37,6 +37,10 @@ class Rows:
         self._index.find(self.records, ids, rows)
         return rows
 
+    def catch_up(self) -> None:
+        """Do now what the next `find` would have to do first."""
+        self._index.catch_up(self.records)
+
     def append(self, ids: Array) -> Array:
         """Give rows to distinct IDs that have none. Scores are unset, and weights blank."""
         first, count = len(self), len(self) + len(ids)
@@ -45,7 +49,6 @@ class Rows:
         self.weights.resize(count)
         self._records.resize(count)
         self.records["id"][first:] = ids
-        self._index.add(self.records, ids)
         if self.changes:
             self.changes.grow(count)
         return np.arange(first, count, dtype=np.int32)
@@ -60,26 +63,26 @@ class Rows:
         stays = np.ones(len(rows), np.bool_)
         stays[rows[len(gaps) :] - count] = False
         movers = np.flatnonzero(stays) + count
-        moved = self.records.take(movers)
 
         if not self.weights.all_blank:
             self.fill()
-            self.weights.move(movers, gaps)
+            _move(self.weights.words, movers, gaps)
         self.weights.resize(count)
-        self.records.put(gaps, moved)
-        self._records.resize(count)
-        if self._index.suits(count):
-            self._index.redirect(ids, rows, np.full(len(rows), ABSENT))
-            self._index.redirect(moved["id"].copy(), movers, gaps)
+        if self._index.suits(count) and self._index.suits(len(self)):
+            self.catch_up()
+            self._index.remove(ids, rows)
+            self._index.move(self.records["id"][count:].compress(stays), movers, gaps)
         else:
-            self._index.rebuild(self.records)
+            self._index.clear(count)
+        _move(self.records.view(np.float32).reshape(-1, RECORD.itemsize // 4), movers, gaps)
+        self._records.resize(count)
         if self.changes:
             self.changes.note_removed(rows, ids, movers, gaps)
 
     def clear(self) -> None:
         self.weights.resize(0)
         self._records.resize(0)
-        self._index.rebuild(self.records)
+        self._index.clear(0)
         self.changes = None
 
     def read(self, rows: Array) -> tuple[torch.Tensor, torch.Tensor]:
@@ -96,4 +99,16 @@ class Rows:
         self.weights.write(torch.from_numpy(rows), weights, state)
         if self.changes:
             self.changes.note_written(rows)
+        self.catch_up()
         return rows
+
+
+@kernel
+def _move(words: Array, sources: Array, targets: Array) -> None:
+    for i in range(len(sources)):
+        prefetch_span(address(words, later(sources, i, ROWS_AHEAD)), words.strides[0])
+        prefetch_span(address(words, later(targets, i, ROWS_AHEAD)), words.strides[0])
+        source = pointer(address(words, sources[i]), np.uint32)
+        target = pointer(address(words, targets[i]), np.uint32)
+        for j in range(words.shape[1]):
+            target[j] = source[j]

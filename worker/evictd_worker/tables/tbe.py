@@ -127,7 +127,7 @@ class DynamicTBE(TableGroup):
         batches: dict[str, Batch] = {}
         for name, ids in parts.items():
             batches[name] = self._ledgers[name].look_up(ids[0] if len(ids) == 1 else np.concatenate(ids))
-        allowed = self._ask_gate({name: len(batch.wanted) for name, batch in batches.items()})
+        allowed = self._ask_gate({name: len(batch.wanted.ids) for name, batch in batches.items()})
         for name, batch in batches.items():
             self._ledgers[name].admit(batch, allowed.get(name, 0))
         return batches

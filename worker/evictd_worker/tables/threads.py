@@ -1,8 +1,9 @@
 """Running kernels on as many threads as torch uses."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -22,15 +23,28 @@ _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
-def spans(count: int, work: int) -> Iterator[tuple[int, int]]:
+def spans(count: int, work: int) -> list[tuple[int, int]]:
     """Cut `count` items, which touch `work` weights in all, into ranges that threads can share."""
     threads = torch.get_num_threads()
-    parts = 1 if threads == 1 else max(1, min(2 * threads, work // _LEAST_WORK))
-    return ((count * part // parts, count * (part + 1) // parts) for part in range(parts))
+    if threads == 1 or work < 2 * _LEAST_WORK:
+        return [(0, count)]
+    parts = min(2 * threads, work // _LEAST_WORK)
+    return [(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def split(task: Callable[[slice], object], count: int, work_each: int) -> None:
+    """Do a task on `count` items, in slices if that pays."""
+    work = count * work_each
+    if work < _LEAST_WORK:
+        task(slice(None))
+    else:
+        run([partial(task, slice(*span)) for span in spans(count, work)], work)
 
 
 def both(first: Callable[[], _A], second: Callable[[], _B], work: int) -> tuple[_A, _B]:
     """The results of two tasks, done side by side if that pays."""
+    if work < _LEAST_WORK:
+        return first(), second()
     firsts: list[_A] = []
     seconds: list[_B] = []
     run([lambda: firsts.append(first()), lambda: seconds.append(second())], work)
