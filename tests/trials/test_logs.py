@@ -119,6 +119,7 @@ EXPORTS = {
     "separator ends header": CLEAN.replace("time\n", "time,\n"),
     "joined exports": CLEAN.replace("\n-3", "\n\ufeffuserId,city,rating,time\n-3"),
     "integers as floats": CLEAN.replace("\n7,", "\n7.0,").replace("-3,", "-3.00E+00,"),
+    "thousands marked": CLEAN.replace("9007199254740993", '"9,007,199,254,740,993"'),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),

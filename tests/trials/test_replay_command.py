@@ -48,7 +48,7 @@ def figures(log, *arguments, **options):
 
 
 def test_every_combination_is_run(log):
-    budgets = ["--memory-target", "64KiB,16KiB", "--memory-target", "32KiB"]
+    budgets = ["--memory-target", "64KiB,16KiB", "--memory-target", "16384", "32KiB"]
     found = figures(
         log, *budgets, "--policy", "lru,lfu", "--split", "thresholds,adaptive", "--time-column", "time"
     )
@@ -163,6 +163,7 @@ def test_another_process_repeats_a_replay_exactly(log, tmp_path):
     [
         (["--memory-target", "lots"], "--memory-target: 'lots' is not a size"),
         (["--memory-target", "0%"], "--memory-target: '0%' is not a percentage"),
+        (["more.csv"], "'more.csv' is one argument too many"),
         (["--policy", "l2"], "--policy: "),
         (["--split", "even"], "--split: "),
         (["--dim", "0"], "--dim: '0' is not allowed"),

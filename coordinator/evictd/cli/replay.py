@@ -27,6 +27,7 @@ _FILE = click.Path(path_type=Path)
 
 @click.command()
 @click.argument("log", type=_FILE)
+@click.argument("more_targets", nargs=-1, metavar="")  # the rest of `--memory-target 1MiB 2MiB`
 @click.option("--id-columns", required=True, metavar="A,B", help=trials.ID_COLUMNS_HELP)
 @trials.time_column_option
 @click.option(
@@ -54,6 +55,7 @@ _FILE = click.Path(path_type=Path)
 @json_option
 def replay(
     log: Path,
+    more_targets: tuple[str, ...],
     id_columns: str,
     time_column: str | None,
     targets: tuple[str, ...],
@@ -75,15 +77,20 @@ def replay(
 
     \b
     Example:
-      evictd replay ratings.csv --id-columns userId,movieId --time-column timestamp \\
-          --memory-target 256KiB,1MiB,50% --policy blend,lru --report report.html
+      evictd replay ratings.csv --id-columns userId,movieId \\
+          --time-column timestamp --memory-target 256KiB,1MiB,50% \\
+          --policy blend,lru --report report.html
     """
     trials.require_worker_extra("replay")
+    if more_targets and not targets:
+        raise InputError(f"{more_targets[0]!r} is one argument too many; for a log in parts, give its folder")
     settings = load_config(config) if config else Config(memory_target="auto")
     usual_budgets = (
         options.DEFAULT_BUDGETS if settings.memory_target == "auto" else str(settings.memory_target)
     )
-    budgets = trials.parse_each("--memory-target", targets or [usual_budgets], options.parse_budget)
+    budgets = trials.parse_each(
+        "--memory-target", targets + more_targets or [usual_budgets], options.parse_budget
+    )
     split_names = trials.parse_each("--split", splits or [settings.split], KEYS["split"])
     policy_names = trials.parse_each("--policy", policies or ["blend"], options.parse_policy)
     given_dims = trials.parse_each("--dim", dims, options.parse_dim)

@@ -25,7 +25,7 @@ time_column_option = click.option(
     "--time-column", metavar="D", help="Numbers or dates that order the events.  [default: the file's order]"
 )
 seed_option = click.option(
-    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For all that is random."
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="Fixes every random choice."
 )
 
 

@@ -42,17 +42,18 @@ class Axis:
         return (scale(value) - low) / (high - low)
 
 
-def round_ticks(highest: float, *, lowest: float = 0, unit: float = 1) -> list[float]:
-    """About five round multiples of `unit`, or of its powers of ten, that span the range."""
-    span = (highest - lowest) / unit or 1
+def round_ticks(highest: float, *, lowest: float = 0) -> list[float]:
+    """About five round numbers that span the range."""
+    span = highest - lowest or 1
     power = 10 ** math.floor(math.log10(span / 6))
-    step = unit * next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 6)
+    step = next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 6)
     first = math.floor(lowest / step)
     return [step * n for n in range(first, max(first + 1, math.ceil(highest / step)) + 1)]
 
 
-def _bytes_axis(title: str, highest: float) -> Axis:
-    return Axis(title=title, label=_short_size, ticks=round_ticks(highest, unit=_binary_unit(highest)[0]))
+def bytes_axis(title: str, highest: int) -> Axis:
+    step = 1 << (highest // 8).bit_length()
+    return Axis(title=title, label=_short_size, ticks=range(0, highest + step, step))
 
 
 def doubling_bytes_axis(title: str, sizes: Sequence[float]) -> Axis:
@@ -63,7 +64,7 @@ def doubling_bytes_axis(title: str, sizes: Sequence[float]) -> Axis:
     return Axis(title=title, label=_short_size, ticks=ticks, logarithmic=True)
 
 
-def _count_axis(title: str, count: int) -> Axis:
+def count_axis(title: str, count: int) -> Axis:
     ticks = [tick for tick in round_ticks(count) if tick < 0.9 * count and tick == int(tick)]
     return Axis(title=title, label="{:,.0f}".format, ticks=[*ticks, count])
 
@@ -75,7 +76,7 @@ def level(name: str, value: float, x: Axis, colour: str) -> Series:
 
 def memory_chart(title: str, samples: Sequence[Sample], target: int, ceiling: int) -> str:
     """The job's bytes and each table's, step by step, under the target and the ceiling."""
-    steps = _count_axis("step", samples[-1].step)
+    steps = count_axis("step", samples[-1].step)
     lines = [
         level("ceiling", ceiling, steps, RED),
         level("target", target, steps, GREY),
@@ -86,7 +87,7 @@ def memory_chart(title: str, samples: Sequence[Sample], target: int, ceiling: in
         ),
     ]
     highest = max(ceiling, *(sample.total for sample in samples))
-    return line_chart(title, steps, _bytes_axis("memory", highest), lines)
+    return line_chart(title, steps, bytes_axis("memory", highest), lines)
 
 
 def line_chart(title: str, x: Axis, y: Axis, lines: Sequence[Series]) -> str:
@@ -146,14 +147,10 @@ def _stroke(line: Series) -> str:
     return f'stroke="{line.colour}" stroke-width="1.6" stroke-linejoin="round"{dashes}'
 
 
-def _binary_unit(size: float) -> tuple[int, str]:
-    power = min(5, max(0, (int(size).bit_length() - 1) // 10))
-    return 1024**power, ("B", "KiB", "MiB", "GiB", "TiB", "PiB")[power]
-
-
 def _short_size(size: float) -> str:
-    unit, name = _binary_unit(size)
-    return f"{size / unit:.4g} {name}" if size else "0"
+    """Unlike `format_size`, exact for a tick: 1.25 MiB, and 2 MiB."""
+    power = min(5, max(0, (int(size).bit_length() - 1) // 10))
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
 
 
 def _number(value: float) -> str:

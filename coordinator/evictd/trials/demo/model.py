@@ -24,8 +24,9 @@ def make_tbe(tables: Iterable[str], seed: int) -> DynamicTBE:
 class LabelScale:
     """The mean and spread of the labels so far. The mean alone is the baseline that a model must beat."""
 
-    def __init__(self) -> None:
-        self._count, self._squares, self.mean = 0, 0.0, 0.0
+    def __init__(self, first_label: float) -> None:
+        """Until a batch is added the first label stands in for the mean, since 0 may be very far from it."""
+        self._count, self._squares, self.mean = 0, 0.0, first_label
 
     @property
     def spread(self) -> float:

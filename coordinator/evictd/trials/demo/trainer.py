@@ -45,7 +45,10 @@ class Trainer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._rank, self._tables = plan, plan["rank"], plan["tables"]
         self.tbe, self._twin = (make_tbe(self._tables, plan["seed"]) for _ in range(2))
-        self._labels = LabelScale()
+        self._file = EventFile(
+            path=Path(plan["events_path"]), tables=tuple(self._tables), events=plan["events"]
+        )
+        self._labels = LabelScale(float(next(self._file.batches(1)).labels[0]))
         self._events = 0
         self._squared_errors = torch.zeros(3, dtype=torch.float64)  # of the model, its twin and the baseline
         self._evicted: Counter[str] = Counter()
@@ -73,11 +76,9 @@ class Trainer:
             self._tell(1, finished=True)
 
     def _batches(self) -> Iterator[Events]:
-        plan = self._plan
-        file = EventFile(path=Path(plan["events_path"]), tables=tuple(self._tables), events=plan["events"])
-        yield from file.batches(BATCH_SIZE)
-        while plan["duration"] is not None:
-            yield from file.batches(BATCH_SIZE)
+        yield from self._file.batches(BATCH_SIZE)
+        while self._plan["duration"] is not None:
+            yield from self._file.batches(BATCH_SIZE)
 
     def _learn(self, batch: Events) -> None:
         own_rows = torch.stack([self._look_up(tbe, batch) for tbe in (self.tbe, self._twin)])

@@ -92,9 +92,7 @@ def document(outcome: Outcome, *, synthetic: bool) -> dict[str, object]:
 def summary(outcome: Outcome, *, synthetic: bool) -> RenderableType:
     progress, status, loss = outcome.progress, outcome.status, outcome.progress["loss"]
     evicted = sum(table["evicted"] for table in progress["tables"].values())
-    reasons = ", ".join(
-        f"{count:,} for {reason}" for reason, count in outcome.evictions.most_common() if count
-    )
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in outcome.evictions.most_common() if count)
     comparison = [
         ["peak memory", *map(format_size, (outcome.timeline.peak, progress["bytes_without_eviction"])), ""],
         ["miss rate", *(f"{rate:.2%}" for rate in _miss_rates(progress)), ""],
@@ -107,7 +105,11 @@ def summary(outcome: Outcome, *, synthetic: bool) -> RenderableType:
             "bold",
         ),
         _tables(progress, status),
-        Text(f"\nEvictions: {reasons}. They freed {evicted:,} IDs." if reasons else "\nNothing was evicted."),
+        Text(
+            f"\nEvictions by reason: {reasons}. They freed {evicted:,} IDs."
+            if reasons
+            else "\nNothing was evicted."
+        ),
         Text(
             f"These sizes are the tables' own, and {'/metrics' if outcome.metrics else 'the daemon'} agrees.\n"
         ),

@@ -14,10 +14,13 @@ _EMPTY = r"nan|null|#?n/a|<na>|\\n"
 _EMPTY_AMONG_INTEGERS = "na|none"  # among text, these are as likely to be Namibia or a real category
 _SPREADSHEET_ERROR = r"#(ref!|value!|div/0!|name\?|num!|null!|#+)"
 _INTEGER = r"0|-?[1-9]\d{0,18}"
+_GROUPED = r"-?[1-9]\d{0,2}([,\x{a0}\x{202f}]\d{3})+"
 _WITH_POINT = r"-?(0|[1-9]\d*)\.0+"
 _THOUSANDS = r"-?[1-9]\d{0,2}\.000"  # 1.000 may be one or a thousand; as text it is mistaken for neither
 _WITH_EXPONENT = r"-?\d(\.\d{1,30}e[+-]?|e[+-])\d\d?"  # 1e10 stays text: hexadecimal IDs look like that
-_SPECIAL = "|".join((_EMPTY, _EMPTY_AMONG_INTEGERS, _SPREADSHEET_ERROR, _WITH_POINT, _WITH_EXPONENT))
+_SPECIAL = "|".join(
+    (_EMPTY, _EMPTY_AMONG_INTEGERS, _SPREADSHEET_ERROR, _GROUPED, _WITH_POINT, _WITH_EXPONENT)
+)
 _ROUNDED = "was saved as a float and may have lost digits; export the column as integers or text"
 _SPREADSHEETS_ROUND_FROM = 10**11
 _MOST_CATEGORIES = 1000  # a column with more holds keys, in which aB and Ab differ on purpose
@@ -131,9 +134,14 @@ def _as_text(cells: Cells) -> Cells:
 
 
 def _plain(cells: Cells) -> pa.Array:
-    """Rewrite NULL as empty, and 12.0 and 1.2E+01 as 12. Refuse what a float or a spreadsheet has ruined."""
+    """Rewrite NULL as empty, and 1,200, 1200.0 and 1.2E+03 as 1200. Refuse what a float or a sheet has ruined."""
     cells.refuse(cells.matching(_SPREADSHEET_ERROR), "is a spreadsheet's error, not an ID")
     values = pc.if_else(cells.matching(_EMPTY), "", cells.values)
+
+    grouped = cells.matching(_GROUPED)
+    values = _replace(
+        values, grouped, pc.replace_substring_regex(cells.values.filter(grouped), r"[^-\d]", "")
+    )
 
     pointed = cells.matching(_WITH_POINT) & ~cells.matching(_THOUSANDS)
     floats = cells.where(pointed)
