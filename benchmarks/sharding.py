@@ -1,6 +1,6 @@
 """The sharded training step beside TorchRec's sharded static tables, on two processes over gloo.
 
-Takes about 90 seconds. Both models have 8 tables of dim 64 under row-wise Adagrad, and each rank brings 4,096 IDs
+Takes about 80 seconds. Both models have 8 tables of dim 64 under row-wise Adagrad, and each rank brings 4,096 IDs
 for each table in a step. The static tables fold the IDs into 1 M rows. The dynamic ones start empty, and a real
 daemon holds them to 1 M rows; their time includes `agent.step()`, growth and evictions.
 """
@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ from evictd_worker import Agent, Table
 from evictd_worker.torchrec import DynamicEmbeddingBagCollectionSharder, dynamic_stores
 from tests.support.daemon import Daemon
 
-RANKS, DIM, BATCH, STEPS, TURN, REPEATS = 2, 64, 4096, 100, 10, 3
+RANKS, DIM, BATCH, STEPS, TURN, REPEATS = 2, 64, 4096, 50, 10, 3
 NAMES = [f"t{number}" for number in range(8)]
 ROWS = 1_000_000 // len(NAMES)
 FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.05}
@@ -90,7 +91,8 @@ def race_under_a_daemon(kind, batches, steps=STEPS):
 
 def run_rank(rank, rendezvous, kinds):
     os.environ.update(LOCAL_WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
-    logging.getLogger("torchrec").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)  # TorchRec's use of torch
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{rendezvous}", world_size=RANKS, rank=rank)
     streams = [zipf_batches(STEPS, BATCH, seed=RANKS * table + rank) for table in range(len(NAMES))]

@@ -12,7 +12,7 @@ from evictd_core.balance import balance
 from evictd_core.errors import InputError
 from evictd_core.footprint import TierUse, usable
 from evictd_core.rule import Rule, TableRule
-from evictd_core.units import LARGEST, format_size
+from evictd_core.units import format_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,35 +77,21 @@ def make_plan(path: str | Path) -> Plan:
                 f"{path}: tables.{rule.name}: is not evictable, so its size must be given; "
                 "set trigger_count to the IDs that it will hold, and row_bytes"
             )
-    if config.memory_target == "auto":
-        return _largest_plan(config, job, rules)
-    shares = _shares(rules, config.memory_target)
-    return _add_up(config, job, config.memory_target, shares, _place(job, shares))
+    target = _automatic_target(config, job) if config.memory_target == "auto" else config.memory_target
+    shares = _shares(rules, target)
+    return _add_up(config, job, target, shares, _place(job, shares))
 
 
 def _shares(rules: Sequence[TableRule], target: int) -> dict[str, int]:
     return Rule(rules, target).shares({rule.name: rule.trigger_count or 0 for rule in rules})
 
 
-def _largest_plan(config: Config, job: PlannedJob, rules: Sequence[TableRule]) -> Plan:
-    """The plan for "auto": the largest target whose ceiling every host can hold."""
-    everything = min(LARGEST, job.hosts.count * usable(job.hosts.ddr, config.reserved))
-    blocks = _place(job, _shares(rules, everything))
-    empty = _add_up(config, job, 0, dict.fromkeys(config.tables, 0), blocks)
-    room = [host.usable - host.used for host in empty.host_ddr]
-
-    def fits(target: int) -> bool:
-        ceiling = config.ceiling_for(target)
-        dynamic = _dynamic_bytes(config, job, ceiling, _shares(rules, ceiling), blocks)
-        held = (sum(dynamic[rank] for rank in job.hosts.ranks_of(host)) for host in range(job.hosts.count))
-        return all(size <= max(0, left) for size, left in zip(held, room, strict=True))
-
-    # A thousandth is exact enough, and each try costs a pass over all shards.
-    low, high = 0, everything
-    while high - low > max(1024, low // 1000):
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return _add_up(config, job, low, _shares(rules, low), blocks)
+def _automatic_target(config: Config, job: PlannedJob) -> int:
+    nothing = dict.fromkeys(config.tables, 0)
+    empty = _add_up(config, job, 0, nothing, _place(job, nothing))
+    replicated = any(table.rows is None and table.sharding == "data_parallel" for table in job.tables)
+    replicas = [job.hosts.world_size if replicated else 1]
+    return accounting.target_from_hosts((host.usable - host.used, replicas) for host in empty.host_ddr)
 
 
 def _static_table(table: PlannedTable, rows: int, blocks: Blocks) -> StaticTable:
@@ -215,6 +201,13 @@ def _add_up(
         hbm_total=hosts.hbm,
     )
     dynamic = _dynamic_bytes(config, job, target, shares, blocks)
+    if config.memory_target == "auto":
+        # The target is the sum over all hosts. Host pressure holds each to its own part.
+        for ranks in map(hosts.ranks_of, range(hosts.count)):
+            left = usable(hosts.ddr, config.reserved) - sum(footprints[rank].ddr.total for rank in ranks)
+            held = sum(dynamic[rank] for rank in ranks)
+            for rank in ranks:
+                dynamic[rank] = min(dynamic[rank], dynamic[rank] * max(0, left) // max(1, held))
 
     def load(total: int, dynamic: int, uses: Sequence[TierUse]) -> Load:
         return Load(

@@ -6,6 +6,7 @@ The figures are those of TorchRec's planner, so that a job which it plans shows 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
+from statistics import fmean
 
 from evictd_core.footprint import Footprint, TierUse
 
@@ -112,6 +113,11 @@ def rank_footprints(
         return Footprint(ddr=TierUse(static=host), hbm=hbm, hbm_total=hbm_total)
 
     return list(map(footprint, on_device, on_host))
+
+
+def target_from_hosts(hosts: Iterable[tuple[int, Sequence[int]]]) -> int:
+    """The "auto" target, from the DDR that each host has left and the replicas that each of its ranks is one of."""
+    return int(sum(max(0, left) * fmean(1 / count for count in replicas) for left, replicas in hosts))
 
 
 def _ids_in_batch(features: Iterable[Feature]) -> float:

@@ -106,10 +106,12 @@ def test_it_says_what_does_not_fit_and_by_how_much(config):
     assert (status, made["fits"], made["hosts"][1]["ddr"]["excess"]) == (1, False, 2 * GiB)
 
 
-def test_auto_takes_what_the_fullest_host_has_left_for_its_ceiling(config):
+def test_auto_takes_what_the_hosts_have_left(config):
     text = TWO_BY_TWO.replace('"8GiB"', '"auto"') + '[model]\ndense_parameters = "2.5GiB"\n'
     made = make_plan(config(text + dynamic_tables(a=3, b=1)))
-    assert made.memory_target * 1.1 * 3 / 4 == pytest.approx((85 - 2 * 6 * 2.5) * GiB, rel=0.002)
+    left = (85 - 2 * 6 * 2.5) * GiB
+    assert made.memory_target == pytest.approx(2 * left, rel=1e-4)
+    assert [host.dynamic for host in made.host_ddr] == pytest.approx([left, left / 2], rel=1e-4)
     assert made.problems() == []
 
     full = make_plan(config(text.replace("2.5GiB", "10GiB") + dynamic_tables(a=1)))

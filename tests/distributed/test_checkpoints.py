@@ -120,7 +120,7 @@ def resume_in_place(path):
     for model in (original, through_dcp, by_state_dict):
         train(model, 3)
         torch.testing.assert_close(dict(model.state_dict()), dict(original.state_dict()), rtol=0, atol=0)
-    return {key for key in original.state_dict()}
+    return set(original.state_dict())
 
 
 def test_the_same_sharding_resumes_bit_for_bit(jobs, tmp_path):

@@ -10,12 +10,13 @@ from click.testing import CliRunner
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints
 from torchrec.distributed.planner import Topology as Hardware
 from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
 from torchrec.modules import embedding_configs as policies
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.optim import RowWiseAdagrad
 from torchrec.streamable import Pipelineable
 
@@ -300,6 +301,35 @@ def test_unsharded_tables_train_as_torchrecs_own_collection_does():
         (models.loss_of(expected) + models.loss_of(outputs)).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+def from_managed_collision(kind):
+    """The recipe of docs/migrating.md."""
+    torch.manual_seed(0)
+    mch = MCHManagedCollisionModule(
+        models.TAGS, torch.device("cpu"), LFU_EvictionPolicy(), eviction_interval=1
+    )
+    bags = models.collection(["user"], device="cpu").embedding_bags["user"]
+    seen = torch.arange(30) * 10**12
+    slots = mch({"user": JaggedTensor(seen, lengths=torch.ones_like(seen))})["user"].values()
+
+    model = models.sharded(kind)
+    (store,) = dynamic_stores(model)
+    state = mch.state_dict()
+    ids, rows = state["_mch_sorted_raw_ids"], state["_mch_remapped_ids_mapping"]
+    taken = ids != torch.iinfo(torch.int64).max
+    store.insert("user", ids[taken], bags.weight[rows[taken]])
+
+    found = model.eval()(jagged({"user": seen[:, None].tolist()}))["user"]
+    assert len(slots.unique()) == 30
+    assert torch.equal(found, bags.weight[slots])
+    with pytest.raises(InputError, match=r"must have the shape \[30, 256\]"):
+        store.insert("user", seen, found[:, :128])
+
+
+@pytest.mark.parametrize("kind", ["table_wise", "grid_shard", "data_parallel"])
+def test_rows_carry_over_from_managed_collision(jobs, kind):
+    jobs[4].run(from_managed_collision, kind)
 
 
 def moved_while_running():

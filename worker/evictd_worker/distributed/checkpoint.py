@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, create_default_local_load_plan
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan
@@ -78,7 +78,7 @@ def load_checkpoint(
             snapshots.setdefault(tbe, {})[table.name] = assemble(table, placement, pieces)
 
     state = _ordinary_state(model, extra)
-    load(state, storage_reader=reader, planner=_SkipEmptyState())
+    load(state, storage_reader=reader, planner=_PartialLoadPlanner())
     _unwrapped(model).load_state_dict(state.pop("model"), strict=False)
     if extra:
         extra.update(state)
@@ -146,16 +146,12 @@ def _failing_together(path: object) -> Iterator[None]:
         raise InputError(f"checkpoint {path}: {first}")
 
 
-class _SkipEmptyState(DefaultLoadPlanner):
-    """A rank without static shards has an optimizer of empty dicts, which would count as a missing key."""
+class _PartialLoadPlanner(DefaultLoadPlanner):
+    """The default one takes keys that it was not asked for as a sign of torch 2.3's format, and then fails."""
 
     def create_local_plan(self) -> LoadPlan:
-        self.state_dict = {key: value for key, value in self.state_dict.items() if not _is_empty(value)}
-        return super().create_local_plan()
-
-
-def _is_empty(state: object) -> bool:
-    return isinstance(state, Mapping) and all(map(_is_empty, state.values()))
+        assert self.metadata is not None
+        return create_default_local_load_plan(self.state_dict, self.metadata)
 
 
 class _StoredPieces:
@@ -195,7 +191,7 @@ class _StoredPieces:
             assert isinstance(stored, TensorStorageMetadata)
             state[key] = torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
         # These are the steps of `load`, less its reading of the whole job's metadata each time.
-        planner = DefaultLoadPlanner()
+        planner = _PartialLoadPlanner()
         planner.set_up_planner(state, self._metadata)
         (plan,) = self._reader.prepare_global_plan(
             [self._reader.prepare_local_plan(planner.create_local_plan())]

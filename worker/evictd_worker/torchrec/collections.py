@@ -55,7 +55,8 @@ class DynamicCollection:
         self._tbes: list[DynamicTBE] = []
         self._built = False
         super().__init__(**torchrec_options)
-        self.dynamic_tables = CollectionStore(tbe, dist.get_rank(), self._tbes)
+        dims = {name: table.dim for name, table in tables.items()}
+        self.dynamic_tables = CollectionStore(tbe, dims, dist.get_rank(), self._tbes)
         self._built = True
 
     def _shardings(self) -> list[tuple[str, Any]]:

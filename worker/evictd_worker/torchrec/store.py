@@ -6,6 +6,7 @@ import torch
 
 from evictd_core.errors import InputError
 from evictd_core.tables import TableSpec, TableStats
+from evictd_worker.distributed.rows import row_shard
 from evictd_worker.stores import Gate
 from evictd_worker.tables import DynamicTBE
 
@@ -17,9 +18,11 @@ class CollectionStore(torch.nn.Module):
     TBE, so that how a model is sharded has no bearing on when its tables are evicted.
     """
 
-    def __init__(self, name: str, rank: int, tbes: Sequence[DynamicTBE]) -> None:
+    def __init__(self, name: str, dims: Mapping[str, int], rank: int, tbes: Sequence[DynamicTBE]) -> None:
+        """`dims` has the full width of each dynamic table, whether or not `tbes` hold a part of it."""
         super().__init__()
         self.name = name
+        self._dims = dims
         self._tbes = sorted(tbes, key=_copy_ranks)
         self._by_table = {table: tbe for tbe in self._tbes for table in tbe.tables}
         # Equal keys on two ranks would tell torch.distributed.checkpoint that it may drop one rank's rows.
@@ -35,6 +38,23 @@ class CollectionStore(torch.nn.Module):
 
     def ids(self, table: str) -> torch.Tensor:
         return self.tbe_of(table).ids(table)
+
+    def insert(self, table: str, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        """Add rows that were trained elsewhere. Give every rank the same whole rows, and each keeps its part."""
+        if table not in self._dims:
+            raise InputError(f"{self.name!r} has no dynamic table {table!r}; it has {list(self._dims)}")
+        if weights.shape != (len(ids), self._dims[table]):
+            raise InputError(
+                f"table {table!r}: weights must have the shape {[len(ids), self._dims[table]]}, "
+                f"not {list(weights.shape)}"
+            )
+        if table in self._by_table:
+            part = self._by_table[table].tables[table]
+            assert part.placement is not None
+            own = row_shard(ids, part.placement.shards) == part.placement.shard
+            self._by_table[table].insert(
+                table, ids[own], weights[own][:, list(part.columns or range(part.dim))]
+            )
 
     @property
     def nbytes(self) -> int:
