@@ -51,17 +51,23 @@ groups:
           summary: "Table {{ $labels.table }} of {{ $labels.job }} keeps rows that it was told to evict."
           runbook: docs/runbook.md#evictdevictionfreesnothing
 
-      # Most evicted IDs come back, and often enough to matter to the model.
+      # Most evicted IDs come back, and often enough to matter. A table far too small forgets most of
+      # them before they do, so it is enough that returns are a large part of its lookups.
       - alert: EvictdThrashing
         expr: |
-          rate(evictd_returned_ids_total[15m])
-            / (sum without (reason) (rate(evictd_evicted_ids_total[15m])) > 0) > 0.5
-          and
-          rate(evictd_returned_ids_total[15m]) / rate(evictd_lookups_total[15m]) > 0.01
+          (
+            rate(evictd_returned_ids_total[15m])
+              / (sum without (reason) (rate(evictd_evicted_ids_total[15m])) > 0) > 0.5
+            and rate(evictd_returned_ids_total[15m]) / rate(evictd_lookups_total[15m]) > 0.01
+          ) or (
+            rate(evictd_returned_ids_total[15m])
+              / (sum without (reason) (rate(evictd_evicted_ids_total[15m])) > 0)
+            and rate(evictd_returned_ids_total[15m]) / rate(evictd_lookups_total[15m]) > 0.1
+          )
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the IDs evicted from table {{ $labels.table }} of {{ $labels.job }} come back."
+          summary: "At least {{ $value | humanizePercentage }} of the IDs evicted from table {{ $labels.table }} of {{ $labels.job }} come back."
           runbook: docs/runbook.md#evictdthrashing
 
       # A few are normal while a worker waits for a larger allowance.

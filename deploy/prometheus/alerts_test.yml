@@ -108,13 +108,16 @@ tests:
               runbook: docs/runbook.md#evictdevictionfreesnothing
       - {alertname: EvictdEvictionFreesNothing, eval_time: 15m}
 
-  - name: most evicted IDs come back, but not a few, a trickle, or returns after eviction has stopped
+  - name: returns that are most evictions or many lookups, but not a few, a trickle, or old evictions'
     interval: 1m
     input_series:
       - {series: 'evictd_evicted_ids_total{job="ads", table="user", reason="memory"}', values: 0+600x40}
       - {series: 'evictd_evicted_ids_total{job="ads", table="user", reason="local"}', values: 0+400x40}
       - {series: 'evictd_returned_ids_total{job="ads", table="user"}', values: 0+800x40}
       - {series: 'evictd_lookups_total{job="ads", table="user"}', values: 0+10000x40}
+      - {series: 'evictd_evicted_ids_total{job="ads", table="tiny", reason="memory"}', values: 0+8000x40}
+      - {series: 'evictd_returned_ids_total{job="ads", table="tiny"}', values: 0+2000x40}
+      - {series: 'evictd_lookups_total{job="ads", table="tiny"}', values: 0+10000x40}
       - {series: 'evictd_evicted_ids_total{job="ads", table="few", reason="memory"}', values: 0+1000x40}
       - {series: 'evictd_returned_ids_total{job="ads", table="few"}', values: 0+400x40}
       - {series: 'evictd_lookups_total{job="ads", table="few"}', values: 0+10000x40}
@@ -122,7 +125,7 @@ tests:
       - {series: 'evictd_returned_ids_total{job="ads", table="trickle"}', values: 0+9x40}
       - {series: 'evictd_lookups_total{job="ads", table="trickle"}', values: 0+10000x40}
       - {series: 'evictd_evicted_ids_total{job="ads", table="mended", reason="memory"}', values: 90000x40}
-      - {series: 'evictd_returned_ids_total{job="ads", table="mended"}', values: 0+800x40}
+      - {series: 'evictd_returned_ids_total{job="ads", table="mended"}', values: 0+2000x40}
       - {series: 'evictd_lookups_total{job="ads", table="mended"}', values: 0+10000x40}
     alert_rule_test:
       - {alertname: EvictdThrashing, eval_time: 14m}
@@ -131,7 +134,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: ads, table: user}
             exp_annotations:
-              summary: 80% of the IDs evicted from table user of ads come back.
+              summary: At least 80% of the IDs evicted from table user of ads come back.
+              runbook: docs/runbook.md#evictdthrashing
+          - exp_labels: {severity: warning, job: ads, table: tiny}
+            exp_annotations:
+              summary: At least 25% of the IDs evicted from table tiny of ads come back.
               runbook: docs/runbook.md#evictdthrashing
 
   - name: IDs turned away for long, but not a burst, a few, or an idle job

@@ -4,7 +4,7 @@
 #SBATCH --ntasks-per-node=1
 #
 # Runs the daemon on the job's first node, and torchrun on every node. The arguments are torchrun's:
-#   EVICTD_MEMORY_TARGET=8MiB sbatch deploy/slurm/train.sbatch --nproc-per-node=2 deploy/trainer/train.py
+#   EVICTD_MEMORY_TARGET=4MiB sbatch deploy/slurm/train.sbatch --nproc-per-node=2 deploy/trainer/train.py
 # Submit it from a folder that all nodes share. The daemon reads its settings from the EVICTD_ variables.
 set -euo pipefail
 

@@ -57,7 +57,7 @@ def main() -> None:
     with Agent(model.tbes, footprint=estimate_footprint(model, BATCH_SIZE)) as agent:
         step, end = 0, time.monotonic() + seconds
         while time.monotonic() < end:
-            draws = random.zipf(1.1, (3, BATCH_SIZE)) % 2**40 + step * DRIFT_PER_STEP
+            draws = random.zipf(1.25, (3, BATCH_SIZE)) % 2**40 + step * DRIFT_PER_STEP
             user, item, query_item = torch.from_numpy(draws * world_size + rank)  # no two ranks share an ID
             clicks = (torch.from_numpy(draws[1]) % 3 == 0).float()
             logits = model({"user": user, "item": item, "query_item": query_item})

@@ -1,0 +1,105 @@
+"""The dashboard's and the alerts' queries, in a real Prometheus that scrapes a real training run."""
+
+import math
+import re
+import sys
+from contextlib import suppress
+
+import yaml
+
+from tests.deploy.local import DEPLOY
+from tests.deploy.prometheus import Prometheus
+from tests.deploy.test_alerts import RULES
+from tests.deploy.test_dashboard import DASHBOARD, PANELS
+from tests.support.daemon import Daemon
+
+ZERO_IN_A_HEALTHY_RUN = {"Coordinator", "Ranks not heard", "Turned away", "IDs turned away"}
+
+
+def filled_in(expr, variables):
+    """As Grafana would. An unknown variable is an error."""
+    return re.sub(r"\$(\w+)", lambda match: variables[match[1]], expr)
+
+
+def choose_variables(prometheus):
+    """What Grafana would offer for each variable, and what it selects on opening."""
+    offered, chosen = {}, {"__rate_interval": "2m"}
+    for variable in DASHBOARD["templating"]["list"]:
+        if variable["type"] == "query":
+            series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+            values = prometheus.api(f"label/{label}/values", **{"match[]": filled_in(series, chosen)})
+            everything = variable.get("allValue", "|".join(values))
+            offered[label], chosen[label] = values, everything if variable["includeAll"] else values[0]
+    return offered, chosen
+
+
+def without_data(prometheus, variables):
+    """The panels and annotations of which some query gives no number, or nothing but zeros."""
+    queries = [(panel["title"], target["expr"]) for panel in PANELS for target in panel["targets"]]
+    queries += [(annotation["name"], annotation["expr"]) for annotation in DASHBOARD["annotations"]["list"]]
+    lacking = []
+    for title, expr in queries:
+        values = [value for _, value in prometheus.query(filled_in(expr, variables))]
+        shows_something = any(values) or (values and title in ZERO_IN_A_HEALTHY_RUN)
+        if not (shows_something and all(map(math.isfinite, values))):
+            lacking.append(f"{title}: {expr} gave {values}")
+    return lacking
+
+
+def panel_query(title, variables):
+    (panel,) = (panel for panel in PANELS if panel["title"] == title)
+    return filled_in(panel["targets"][0]["expr"], variables)
+
+
+def test_every_panel_has_data_and_the_alerts_see_real_trouble(site):
+    config = site.folder / "evictd.toml"
+    config.write_text('memory_target = "2MiB"\n')
+    with Daemon("--config", config) as daemon:
+        scraping = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
+        scraping["rule_files"] = [str(DEPLOY / "prometheus/alerts.yml")]
+        scraping["scrape_configs"][0]["static_configs"][0]["targets"] = [daemon.metrics_address]
+        environment = {"EVICTD_ADDRESS": daemon.address, "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, DEPLOY / "trainer/train.py"]
+        trainers = [site.start(command, environment | {"RANK": str(rank)}) for rank in range(2)]
+        prometheus = Prometheus.start(site, scraping)
+        trainers[0].wait_for(lambda: prometheus.query("sum(evictd_returned_ids_total) > 0"), "a return")
+        by_hand = ("evict", "item", "--keep", "100", "--json")  # a shard that is busy is left out
+        trainers[0].wait_for(lambda: '"manual"' in daemon.run(*by_hand).stdout, "an operator's eviction")
+
+        offered, variables = choose_variables(prometheus)
+        assert offered == {
+            "job": ["demo"],
+            "tbe": ["crosses", "sparse"],
+            "table": ["item", "query_item", "user"],
+            "tier": ["ddr"],
+        }
+        with suppress(AssertionError):  # the next line says what is lacking
+            trainers[0].wait_for(lambda: not without_data(prometheus, variables), "data", 30)
+        assert not without_data(prometheus, variables)
+
+        def shown(title, label, **chosen):
+            rows = prometheus.query(panel_query(title, variables | chosen))
+            return {labels[label] for labels, value in rows if value}
+
+        assert shown("Table bytes", "table", tbe="sparse") == {"user", "item"}
+        assert shown("Miss rate by table", "table", table="(user|query_item)") == {"user", "query_item"}
+        assert shown("The fullest host's $tier, by use", "use") == {"dynamic", "dense", "kjt"}
+
+        # The alerts' own tests make up their series, so check that the names and labels are the real ones.
+        for rule in RULES.values():
+            for selector in re.findall(r"\b(?:evictd_\w+|up)\b(?:\{[^}]*\})?", rule["expr"]):
+                assert prometheus.query(selector), selector
+        config.write_text('memory_target = "lots"\n')
+        trainers[1].kill()
+        prometheus.wait_for('ALERTS{alertname="EvictdConfigReloadFailed"}')
+        prometheus.wait_for('ALERTS{alertname="EvictdWorkerSilent"}')
+        prometheus.wait_for(f"({panel_query('Ranks not heard', variables)}) == 1")
+
+        # A rank that died keeps its series until an operator removes it.
+        assert prometheus.query('{rank="1"}')
+        assert daemon.run("remove-rank", "1").returncode == 0
+        prometheus.wait_for('absent({rank="1"}) and on () evictd_worker_charged_bytes{rank="0"}')
+    prometheus.wait_for('ALERTS{alertname="EvictdCoordinatorDown"}')
+    prometheus.wait_for(f"({panel_query('Coordinator', variables)}) == -1")
+    (group,) = prometheus.api("rules")["groups"]
+    assert {rule["health"] for rule in group["rules"]} == {"ok"}
