@@ -30,6 +30,7 @@ DIM = 256  # TorchRec cuts a grid's columns no narrower than 128
 LR = 0.1
 INIT = 0.1
 TAGS = 50
+ROW_BYTES = DynamicTBE("one", [Table("user", DIM)]).table_specs()[0].row_bytes
 AWKWARD_IDS = [0, -1, -2, -3, -(2**63), 2**63 - 1]
 FEATURES = {"user": ["user", "friend"], "item": ["item"], "seller": ["item"], "tag": ["tag"]}
 DYNAMIC = ["user", "item", "seller"]

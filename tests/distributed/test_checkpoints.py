@@ -267,3 +267,21 @@ def test_dense_layers_static_tables_and_their_optimizer_come_along(jobs, tmp_pat
     assert jobs[3].run(whole_script, tmp_path, "table_wise", True)[0] == pytest.approx(
         uninterrupted, abs=1e-5
     )
+
+
+def restored_table_wise(path):
+    model = sharded("table_wise", tables=["user"])
+    load_checkpoint(model, path)
+    return model, dynamic_stores(model), {}
+
+
+def test_no_row_is_lost_when_one_of_four_ranks_restores_most_of_the_target(jobs, tmp_path):
+    jobs[4].run(save_hundred, tmp_path)
+    with (
+        Daemon("--memory-target", int(100 * models.ROW_BYTES / 0.7)) as daemon,
+        training(jobs[4], daemon.address, restored_table_wise, tmp_path),
+    ):
+        held = jobs[4].run(trainer.train_on, {"user": [[0, 1]]})
+        assert [len(tables["user"].ids) for tables in held if tables] == [100]
+        assert settle(jobs[4], daemon)["user"][0] == 100
+        assert daemon.history() == []

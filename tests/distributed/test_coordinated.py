@@ -19,7 +19,6 @@ pytestmark = pytest.mark.xdist_group("ranks")
 
 TARGET = 600_000
 FAULTY = 1
-ROW_BYTES = DynamicTBE("one", [Table("user", DIM)]).table_specs()[0].row_bytes
 
 
 def ask(daemon, request):
@@ -72,7 +71,7 @@ def test_ids_count_once_and_copies_agree_through_faults(jobs, kind):
 
 def test_patterned_ids_are_not_evicted_while_the_job_has_room(jobs):
     bags = {"user": [list(range(0, 4000, 4))]}
-    with Daemon("--memory-target", 1100 * ROW_BYTES) as daemon:
+    with Daemon("--memory-target", 1100 * models.ROW_BYTES) as daemon:
         with training(jobs[4], daemon.address, torchrec_model, "row_wise", tables=["user"]):
             wait_until(lambda: totals(jobs[4].run(train_on, bags))["user"][0] == 1000, "all IDs to have rows")
             assert settle(jobs[4], daemon)["user"][0] == 1000
@@ -101,33 +100,33 @@ def test_per_rank_counts_are_multiplied_by_the_row_shards(jobs):
     assert triggers == {"user": 400, "item": 200, "seller": 100}
 
 
-def staged_model(order, sizes):
+def staged_model(order, sizes, gathers):
     topology = Topology(4, order, **sizes)
     here.position = topology.coordinates(dist.get_rank())
     here.shards = topology.sizes["tp"]
     names = [["user"], ["item"]][here.position["pp"]] if "pp" in sizes else ["user", "item"]
     tables = [Table(name, 4, trigger_count={"user": 100, "item": 200}[name]) for name in names]
-    tbe = ReplicatedTBE("+".join(names), tables, topology=topology)
+    name = "+".join(names)
+    tbe = ReplicatedTBE(name, tables, topology=topology) if gathers else DynamicTBE(name, tables)
+    here.ids = torch.arange(160) + 100 * here.position["dp"] if gathers else torch.arange(260)
     return tbe, [tbe], {"topology": topology}
 
 
 def look_up_own_part():
-    """Each replica has its own batch, of which each row shard takes its own IDs."""
-    ids = torch.arange(160) + 100 * here.position["dp"]
-    own = ids[row_shard(ids, here.shards) == here.position["tp"]]
+    own = here.ids[row_shard(here.ids, here.shards) == here.position["tp"]]
     sum(rows.sum() for rows in here.model(dict.fromkeys(here.model.tables, own)).values()).backward()
 
 
 @pytest.mark.parametrize(
-    ("sizes", "orders"),
-    [({"pp": 2}, ("tp-dp-pp", "tp-pp-dp")), ({"tp": 2}, ("tp-dp-pp", "dp-tp-pp"))],
-    ids=["stages own different tables", "row shards"],
+    ("sizes", "orders", "gathers"),
+    [({"pp": 2}, ("tp-dp-pp", "tp-pp-dp"), True), ({"tp": 2}, ("tp-dp-pp", "dp-tp-pp"), False)],
+    ids=["stages own different tables", "the agent places plain tables"],
 )
-def test_the_same_model_gets_the_same_decisions_under_either_order(jobs, sizes, orders):
+def test_the_same_model_gets_the_same_decisions_under_either_order(jobs, sizes, orders, gathers):
     def outcome(order):
         with (
             Daemon("--memory-target", "1GiB") as daemon,
-            training(jobs[4], daemon.address, staged_model, order, sizes),
+            training(jobs[4], daemon.address, staged_model, order, sizes, gathers),
         ):
             ask(daemon, operator.SetPausedRequest(paused=True))  # so that it decides on all reports at once
             jobs[4].run(look_up_own_part)

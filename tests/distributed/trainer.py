@@ -33,6 +33,9 @@ def _start(addresses, build, arguments, options):
     here.model, here.stores, agent_options = build(*arguments, **options)
     here.agent = Agent(here.stores, addresses[dist.get_rank()], start_timeout=60, **agent_options)
     here.step = 0
+    here.placement = (
+        agent_options["topology"].placement(dist.get_rank()) if "topology" in agent_options else None
+    )
 
 
 def _stop():
@@ -73,7 +76,7 @@ def holdings():
             ids = store.ids(spec.name).tolist()
             held[spec.name] = SimpleNamespace(
                 ids=ids,
-                placement=spec.placement,
+                placement=spec.placement or here.placement,
                 bytes=spec.fixed_bytes + len(ids) * spec.row_bytes,
                 turned_away=store.stats()[spec.name].turned_away,
             )
