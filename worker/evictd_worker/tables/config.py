@@ -92,11 +92,6 @@ class Table:
         check_integer(owner, "dim", self.dim, 1, MAX_DIM)
         check_choice(owner, "pooling", self.pooling, get_args(Pooling))
         check_choice(owner, "dtype", self.dtype, DTYPES)
-        match self.init_range:
-            case (Real() as low, Real() as high) if -math.inf < float(low) <= float(high) < math.inf:
-                object.__setattr__(self, "init_range", (float(low), float(high)))
-            case _:
-                raise InputError(f"{owner}: init_range is {self.init_range!r}; use two numbers, low and high")
         check_integer(owner, "admit_after", self.admit_after, 1, 255)
         check_number(owner, "admit_probability", self.admit_probability, zero=False, most=1)
         if self.sketch_bytes is not None:
@@ -105,6 +100,7 @@ class Table:
                 raise InputError(f"{owner}: sketch_bytes has no use unless admit_after is 2 or more")
         self._check_eviction(owner)
         self._settle_features(owner)
+        self._settle_init_range(owner)
         object.__setattr__(self, "dim", int(self.dim))
         object.__setattr__(self, "pinned", tuple(sorted(set(self._integers(owner, "pinned", -_INT64)))))
         if self.columns is not None:
@@ -150,6 +146,13 @@ class Table:
             check_name("feature", feature)
         if len(set(self.features)) < len(self.features):
             raise InputError(f"{owner}: features lists a name twice")
+
+    def _settle_init_range(self, owner: str) -> None:
+        given = self.init_range if isinstance(self.init_range, Sequence) else ()
+        bounds = tuple(float(bound) if isinstance(bound, Real) else math.nan for bound in given)
+        if len(bounds) != 2 or not -math.inf < bounds[0] <= bounds[1] < math.inf:
+            raise InputError(f"{owner}: init_range is {self.init_range!r}; use two numbers, low and high")
+        object.__setattr__(self, "init_range", bounds)
 
     def _integers(self, owner: str, key: str, least: int) -> tuple[int, ...]:
         given = getattr(self, key)

@@ -107,12 +107,13 @@ class Ledger:
         def append() -> None:
             batch.rows[new.places] = self.rows.append(new.ids)
 
-        def recall() -> tuple[int, Array]:
+        def recall() -> Array:
             self.ghosts.fit(first + len(new.ids))
-            return self.ghosts.recall(new.ids)
+            returns, scores = self.ghosts.recall(new.ids)
+            self._returns += returns
+            return scores
 
-        _, (returns, scores) = threads.both(append, recall, len(new.ids) * threads.ID_WORK)
-        self._returns += returns
+        _, scores = threads.both(append, recall, len(new.ids) * threads.ID_WORK)
         policies.start(self.table.policy, self.rows.records[first:], new.counts, scores, self.step)
 
     def ration(self, ids: Array, merits: Array, allowed: int) -> Array:

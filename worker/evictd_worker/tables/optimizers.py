@@ -134,12 +134,16 @@ class Update:
         return squares
 
     def tasks(self) -> list[Task]:
-        weights, (method, *settings, _) = self._table.weights, self._rule
-        layout = weights.words, self._table.records, weights.dtype_code, weights.dim, weights.state_start
-        gradients = self._rows, self._bounds, self._terms, self.mean_squares
-        rule = METHODS.index(method), *settings, self._salt
+        weights, rule = self._table.weights, self._rule
+        table = partial(
+            _update, weights.words, self._table.records, weights.dtype_code, weights.dim, weights.state_start
+        )
+        gradients = partial(table, self._rows, self._bounds, self._terms, self.mean_squares)
+        update = partial(
+            gradients, METHODS.index(rule.method), rule.lr, rule.eps, rule.beta1, rule.beta2, self._salt
+        )
         return [
-            partial(_update, *layout, *gradients, *rule, start, stop, weights.scratch())
+            partial(update, start, stop, weights.scratch())
             for start, stop in spans(len(self._rows), self.work)
         ]
 

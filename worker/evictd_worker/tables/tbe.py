@@ -149,7 +149,8 @@ class DynamicTBE(TableGroup):
                 lookup.sensitivities.append((feature, self._sensitivity(feature, rows)))
         deliver = partial(self._inbox.put, apply=self._update)
         pool = partial(self._pool, call, found)
-        outputs: Sequence[Tensor] = LookUp.apply(lookup, pool, deliver, self.optimizer.anchor, *call.learned)
+        inputs = self.optimizer.anchor, *call.learned
+        outputs: Sequence[Tensor] = LookUp.apply(lookup, pool, deliver, *inputs)  # type: ignore[no-untyped-call]
         return outputs
 
     def _sensitivity(self, feature: Feature, rows: Array) -> Tensor:

@@ -71,10 +71,12 @@ class Weights:
 
     def pool_tasks(self, feature: Feature, rows: Array, output: Array) -> list[Task]:
         """The work of writing a feature's part of `output`, given the row of each of its IDs."""
-        layout = self.dtype_code, self.dim, self._table.pooling == "mean"
-        bags = rows, feature.offsets, feature.weights, output, feature.first_row, feature.first_column
+        table = partial(_pool, self.words, self.dtype_code, self.dim, self._table.pooling == "mean")
+        pool = partial(
+            table, rows, feature.offsets, feature.weights, output, feature.first_row, feature.first_column
+        )
         return [
-            partial(_pool, self.words, *layout, *bags, start, stop, self.scratch())
+            partial(pool, start, stop, self.scratch())
             for start, stop in spans(feature.bags, len(rows) * self.dim)
         ]
 
