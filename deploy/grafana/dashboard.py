@@ -1,7 +1,6 @@
 """The dashboard. After a change, run `python deploy/grafana/dashboard.py > deploy/grafana/evictd.json`.
 
-Each row is a function that lists its panels, which fill lines of 24 columns from the left. Every query
-aggregates `instance` away, so that a coordinator that moves to another host continues the same lines.
+Each row is a function that lists its panels, which fill lines of 24 columns from the left.
 """
 
 from grafana_foundation_sdk.builders import dashboard
@@ -14,39 +13,7 @@ from grafana_foundation_sdk.models.dashboard import (
     VariableSort,
 )
 from panels import SOURCE, Panel, Query, bars, figure, graph, state
-
-JOB = 'job="$job"'
-TBE = f'{JOB}, tbe=~"$tbe"'
-TABLE = f'{TBE}, table=~"$table"'
-TIER = f'{JOB}, tier=~"$tier"'
-TOP = 15
-"""A job may have thousands of tables, so a panel draws only those with the highest values."""
-
-
-def gauge(metric: str, labels: str, by: str = "") -> str:
-    return f"max by ({by}) (evictd_{metric}{{{labels}}})"
-
-
-def rate(metric: str, labels: str, by: str = "") -> str:
-    return f"sum by ({by}) (rate(evictd_{metric}{{{labels}}}[$__rate_interval]))"
-
-
-def ratio(part: str, whole: str) -> str:
-    return f"{part} / ({whole} > 0)"
-
-
-def top(expr: str) -> str:
-    return f"topk({TOP}, {expr})"
-
-
-def ranking(expr: str) -> str:
-    return f"sort_desc({top(expr)})"
-
-
-def quantiles(histogram: str, labels: str, *percents: int) -> list[Query]:
-    buckets = rate(f"{histogram}_bucket", labels, "le")
-    return [Query(f"histogram_quantile({percent / 100}, {buckets})", f"p{percent}") for percent in percents]
-
+from queries import JOB, TABLE, TBE, TIER, TOP, gauge, quantiles, ranking, rate, ratio, top
 
 HOST_USED = gauge("host_memory_bytes", JOB, "host, tier, use")
 HOST_USABLE = gauge("host_usable_bytes", JOB, "host, tier")

@@ -1,0 +1,38 @@
+"""The pieces of PromQL that panels are made of.
+
+They aggregate `instance` away, so that a coordinator that moves to another host continues the same lines.
+"""
+
+from panels import Query
+
+JOB = 'job="$job"'
+TBE = f'{JOB}, tbe=~"$tbe"'
+TABLE = f'{TBE}, table=~"$table"'
+TIER = f'{JOB}, tier=~"$tier"'
+TOP = 15
+"""A job may have thousands of tables, so a panel draws only those with the highest values."""
+
+
+def gauge(metric: str, labels: str, by: str = "") -> str:
+    return f"max by ({by}) (evictd_{metric}{{{labels}}})"
+
+
+def rate(metric: str, labels: str, by: str = "") -> str:
+    return f"sum by ({by}) (rate(evictd_{metric}{{{labels}}}[$__rate_interval]))"
+
+
+def ratio(part: str, whole: str) -> str:
+    return f"{part} / ({whole} > 0)"
+
+
+def top(expr: str) -> str:
+    return f"topk({TOP}, {expr})"
+
+
+def ranking(expr: str) -> str:
+    return f"sort_desc({top(expr)})"
+
+
+def quantiles(histogram: str, labels: str, *percents: int) -> list[Query]:
+    buckets = rate(f"{histogram}_bucket", labels, "le")
+    return [Query(f"histogram_quantile({percent / 100}, {buckets})", f"p{percent}") for percent in percents]
