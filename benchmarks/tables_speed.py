@@ -92,39 +92,40 @@ def mch_training(batch):
     return lambda ids: train(to_rows(ids))
 
 
-def step_times(step, batches):
+def step_times(step, batches, clock):
     gc.collect()
     times = []
     for ids in batches:
-        start = time.perf_counter()
+        start = clock()
         step(ids)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return times
 
 
-def race(contenders):
+def race(clock, contenders):
     """For each (make a step, its batches, runs): the median rate in M IDs/s, and the median longest step in ms."""
     runs = {name: [] for name in contenders}
     for repeat in range(REPEATS):
         for name, (make, batches, repeats) in contenders.items():
             if repeat < repeats:
-                runs[name].append(step_times(make(), batches))
+                runs[name].append(step_times(make(), batches, clock))
     total = {name: sum(map(len, batches)) for name, (_, batches, _) in contenders.items()}
     rates = {name: total[name] / statistics.median(map(sum, runs[name])) / 1e6 for name in runs}
     return rates, {name: 1e3 * statistics.median(map(max, runs[name])) for name in runs}
 
 
-def one_table():
+def one_table(clock):
     batches = [torch.from_numpy(ids) for ids in zipf_batches()]
     size = len(batches[0])
     rate, longest = race(
+        clock,
         {
             "map": (evictd_mapping, batches, REPEATS),
             "mch map": (mch_mapping, batches, 1),
             "train": (lambda: evictd_training(1, size), batches, REPEATS),
             "mch train": (lambda: mch_training(size), batches, 1),
             "static": (lambda: static_training(1, size), [ids % ROWS for ids in batches], REPEATS),
-        }
+        },
     )
     compare("ID to row, against MCH", rate["map"], rate["mch map"], "M IDs/s", at_least=15)
     compare("train step, against MCH over FBGEMM", rate["train"], rate["mch train"], "M IDs/s", at_least=3)
@@ -134,16 +135,17 @@ def one_table():
     )
 
 
-def many_tables():
+def many_tables(clock):
     streams = [zipf_batches(batch_size=TABLE_BATCH, seed=table) for table in range(TABLES)]
     batches = [torch.from_numpy(np.concatenate(parts)) for parts in zip(*streams, strict=True)]
     rows = [ids % (ROWS // TABLES) for ids in batches]
     rate, _ = race(
+        clock,
         {
             "jagged": (lambda: evictd_training(TABLES, TABLE_BATCH), batches, REPEATS),
             "dict": (lambda: evictd_training_by_name(TABLES, TABLE_BATCH), batches, REPEATS),
             "static": (lambda: static_training(TABLES, TABLE_BATCH), rows, REPEATS),
-        }
+        },
     )
     for call in ("jagged", "dict"):
         what = f"26 tables, {call} call, against the static TBE"
@@ -161,13 +163,15 @@ def warm_up():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a machine that is busy")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     warm_up()
     for threads in options.threads:
         torch.set_num_threads(threads)
         heading(f"{threads} thread{'s' * (threads > 1)}")
-        one_table()
-        many_tables()
+        one_table(clock)
+        many_tables(clock)
 
 
 if __name__ == "__main__":
