@@ -59,7 +59,7 @@ def test_empty_work_gives_zeros():
         output.sum().backward()
     assert tbe({}) == {}
     assert tbe.evict({"t": 0}) == {"t": 0}
-    assert tbe.nbytes == 0
+    assert tbe.counts() == dict.fromkeys(tbe.tables, 0)
 
 
 def test_evaluation_changes_nothing():
@@ -125,12 +125,18 @@ def test_it_is_a_store_whose_bytes_are_as_declared():
     tbe = DynamicTBE("tbe", tables, optimizer="adam")
     tbe({"a": ids(1, 2, 3), "b": ids(1)})
     a, b = tbe.table_specs()
-    for protocol in (stores.Store, stores.EvictingStore, stores.GatedStore, stores.MeasuredStore):
+    for protocol in (
+        stores.Store,
+        stores.EvictingStore,
+        stores.GatedStore,
+        stores.MeasuredStore,
+        stores.TrackingStore,
+    ):
         assert isinstance(tbe, protocol)
-    assert (a.row_bytes, a.fixed_bytes, a.keep_count, a.counts_per_rank) == (64 + 132 + 41, 0, 50, True)
-    assert (b.row_bytes, b.fixed_bytes, b.evictable) == (8 + 28 + 41, 648, False)
+    assert (a.row_bytes, a.fixed_bytes, a.keep_count, a.counts_per_rank) == (64 + 132 + 42, 2816, 50, True)
+    assert (b.row_bytes, b.fixed_bytes, b.evictable) == (8 + 28 + 42, 2816 + 648, False)
     assert tbe.counts() == {"a": 3, "b": 1}
-    assert tbe.nbytes == 3 * a.row_bytes + b.row_bytes + b.fixed_bytes
+    assert tbe.nbytes == 3 * a.row_bytes + b.row_bytes + a.fixed_bytes + b.fixed_bytes
 
 
 @pytest.mark.parametrize(
@@ -171,7 +177,7 @@ def test_bad_jagged_input_is_refused(offsets, options, message):
     tbe = DynamicTBE("tbe", [Table("a", 2, features=["f"]), Table("b", 3, features=["f"])])
     with pytest.raises(InputError, match=message):
         tbe.jagged(ids(1, 2), offsets, **options)
-    assert tbe.nbytes == 0
+    assert tbe.counts() == dict.fromkeys(tbe.tables, 0)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ for one set of argument types, so dtype, policy and optimizer are run-time argum
 import zlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numba
@@ -30,9 +31,9 @@ CACHE_LINE = 64
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# numba checks a cached kernel against its own file only. Kernels call into no other file but this one,
-# so its checksum goes into their cache names.
-_VERSION = zlib.crc32(__spec__.loader.get_data(__file__))  # type: ignore[union-attr]
+# numba checks a cached kernel against its own file only, though it holds code and constants from others.
+# So a checksum of the package goes into each cache name.
+_VERSION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 _compile = partial(numba.njit, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}, _nrt=False)
 
 

@@ -17,6 +17,7 @@ from evictd_worker.tables.ghosts import Ghosts
 from evictd_worker.tables.index import ABSENT
 from evictd_worker.tables.jit import Array
 from evictd_worker.tables.rows import Rows
+from evictd_worker.tables.tracking import Tracker
 
 SumOverBlocks = Callable[[dict[str, Array]], None]
 """Adds to each table's float32 array, in place, the arrays of the ranks that hold its other columns."""
@@ -47,14 +48,15 @@ class Ledger:
         self.admission = Admission(table, seed)
         self.expiry = Expiry(table)
         self.ghosts = Ghosts()
+        self.tracker = Tracker(table.policy)
         self.rounding_salt = table.salt(seed, "rounding")
         self._pinned = np.array(table.pinned, np.int64)
         self._in_flight: WeakSet[Batch] = WeakSet()
         self._lookups = self._misses = self._turned_away = self._returns = self._age_sum = 0
         self._age_buckets = np.zeros(len(AGE_BOUNDS) + 1, np.int64)
         self.spec: TableSpec = table.spec(
-            row_bytes=self.rows.row_bytes + Ghosts.ROW_BYTES,
-            fixed_bytes=self.admission.nbytes + self._pinned.nbytes,
+            row_bytes=self.rows.row_bytes + Ghosts.ROW_BYTES + Tracker.ROW_BYTES,
+            fixed_bytes=self.admission.nbytes + self._pinned.nbytes + Tracker.FIXED_BYTES,
         )
 
     def stats(self) -> TableStats:

@@ -15,8 +15,8 @@ RECORD = np.dtype([("id", np.int64), ("seen", np.uint32), ("score", np.float32)]
 _SEEN, _SCORE = 2, 3  # The same fields, as 32-bit words.
 
 # "blend" is sqrt(1 + lookups) / age. The cap lets a former favourite outlive a one-off only fourfold.
-_MOST_LOOKUPS = np.float32(32)
-_GRACE_STEPS = np.float32(8)
+MOST_LOOKUPS = np.float32(32)
+GRACE_STEPS = np.float32(8)
 
 _SAMPLE = 4096
 
@@ -107,6 +107,6 @@ def _worth(records: Array, formula: int, step: int, values: Array) -> None:
         age = np.float32(np.int32((step - steps[4 * row + _SEEN]) & 0x7FFFFFFF))
         score = scores[4 * row + _SCORE]
         if formula == _BLEND:
-            values[row] = np.sqrt(np.float32(1) + min(score, _MOST_LOOKUPS)) / (age + _GRACE_STEPS)
+            values[row] = np.sqrt(np.float32(1) + min(score, MOST_LOOKUPS)) / (age + GRACE_STEPS)
         else:
             values[row] = -age if formula == _BY_AGE else score

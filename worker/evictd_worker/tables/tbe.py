@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
+from evictd_core.summaries import MissCurve
 from evictd_core.tables import TableSpec, TableStats
 from evictd_worker.stores import Gate
 from evictd_worker.tables import snapshots
@@ -91,6 +92,18 @@ class DynamicTBE(TableGroup):
     def stats(self) -> dict[str, TableStats]:
         return {name: ledger.stats() for name, ledger in self._ledgers.items()}
 
+    def miss_curves(self) -> dict[str, MissCurve]:
+        with self._access():
+            curves = {name: own.tracker.take_curve(len(own.rows)) for name, own in self._ledgers.items()}
+        return {name: curve for name, curve in curves.items() if curve}
+
+    def score_quantiles(self) -> dict[str, list[float]]:
+        with self._access():
+            scores = {
+                name: own.tracker.scores(own.rows.records, own.step) for name, own in self._ledgers.items()
+            }
+        return {name: quantiles for name, quantiles in scores.items() if quantiles}
+
     def set_gate(self, gate: Gate | None) -> None:
         self._gate = gate
 
@@ -129,7 +142,9 @@ class DynamicTBE(TableGroup):
             batches[name] = self._ledgers[name].look_up(ids[0] if len(ids) == 1 else np.concatenate(ids))
         allowed = self._ask_gate({name: len(batch.wanted.ids) for name, batch in batches.items()})
         for name, batch in batches.items():
-            self._ledgers[name].admit(batch, allowed.get(name, 0))
+            ledger = self._ledgers[name]
+            ledger.admit(batch, allowed.get(name, 0))
+            ledger.tracker.note(batch.ids, batch.counts, batch.rows, ledger.rows.records)
         return batches
 
     def _ask_gate(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
