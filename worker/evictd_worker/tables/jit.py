@@ -257,7 +257,7 @@ def encode(values: Scalar, dtype: int, dim: int, seed: Scalar, location: Scalar)
 def hashed(ids: Array) -> Array:
     """The hash of each ID. A loop of its own vectorises, and lets other loops look ahead for nothing."""
     hashes = np.empty(len(ids), np.int64)
-    _hash(np.ascontiguousarray(ids), hashes)
+    _hash(ids, hashes)
     return hashes
 
 

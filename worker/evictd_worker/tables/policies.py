@@ -55,8 +55,7 @@ def worth(policy: Policy, records: Array, step: int) -> Array:
 
 def lowest(values: Array, ids: Array, count: int) -> Array:
     """The positions, in order, of exactly `count` lowest values. Among equals the smaller ID is lower."""
-    candidates = _candidates(values, count)
-    values = values.take(candidates)
+    candidates, values = _candidates(values, count)
     cutoff = np.partition(values, count - 1)[count - 1]
     chosen = values <= cutoff
     if spare := np.count_nonzero(chosen) - count:
@@ -66,14 +65,14 @@ def lowest(values: Array, ids: Array, count: int) -> Array:
     return candidates.compress(chosen)
 
 
-def _candidates(values: Array, count: int) -> Array:
-    """Positions that include the `count` lowest and all their equals. A sample keeps the others few."""
+def _candidates(values: Array, count: int) -> tuple[Array, Array]:
+    """Positions and values that include the `count` lowest and their equals. A sample keeps the others few."""
     if len(values) > 2 * _SAMPLE:
         sample = values[:: len(values) // _SAMPLE]
         rank = min(len(sample) * count // len(values) + _SAMPLE // 50, len(sample) - 1)
         if len(candidates := np.flatnonzero(values <= np.partition(sample, rank)[rank])) >= count:
-            return candidates
-    return np.arange(len(values))
+            return candidates, values.take(candidates)
+    return np.arange(len(values)), values
 
 
 @kernel

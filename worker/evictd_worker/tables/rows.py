@@ -7,7 +7,7 @@ from evictd_worker.tables import threads
 from evictd_worker.tables.changes import Changes
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.index import ABSENT, MAX_ROWS, Index
-from evictd_worker.tables.jit import ROWS_AHEAD, Array, address, kernel, later, pointer, prefetch_span
+from evictd_worker.tables.jit import AHEAD, Array, address, elements, kernel, later, pointer, prefetch
 from evictd_worker.tables.memory import Region
 from evictd_worker.tables.policies import RECORD
 from evictd_worker.tables.weights import Weights
@@ -60,22 +60,24 @@ class Rows:
         """Drop rows, given in rising order with their IDs, and move the last rows into the gaps."""
         count = len(self) - len(rows)
         gaps = rows[: np.searchsorted(rows, count)]
-        stays = np.ones(len(rows), np.bool_)
-        stays[rows[len(gaps) :] - count] = False
-        movers = np.flatnonzero(stays) + count
-
+        edit_index = self._index.suits(count) and self._index.suits(len(self))
+        if edit_index:
+            self.catch_up()
         if not self.weights.all_blank:
             self.fill()
-            _move(self.weights.words, movers, gaps)
+
+        movers, moved_ids = np.empty(len(gaps) + 1, np.int64), np.empty(len(gaps), np.int64)
+        _close_gaps(self.records, rows, movers, moved_ids)
+        movers = movers[:-1]
+        self._records.resize(count)
+        if not self.weights.all_blank:
+            self.weights.move(movers, gaps)
         self.weights.resize(count)
-        if self._index.suits(count) and self._index.suits(len(self)):
-            self.catch_up()
+        if edit_index:
             self._index.remove(ids, rows)
-            self._index.move(self.records["id"][count:].compress(stays), movers, gaps)
+            self._index.move(moved_ids, movers, gaps)
         else:
             self._index.clear(count)
-        _move(self.records.view(np.float32).reshape(-1, RECORD.itemsize // 4), movers, gaps)
-        self._records.resize(count)
         if self.changes:
             self.changes.note_removed(rows, ids, movers, gaps)
 
@@ -104,11 +106,19 @@ class Rows:
 
 
 @kernel
-def _move(words: Array, sources: Array, targets: Array) -> None:
-    for i in range(len(sources)):
-        prefetch_span(address(words, later(sources, i, ROWS_AHEAD)), words.strides[0])
-        prefetch_span(address(words, later(targets, i, ROWS_AHEAD)), words.strides[0])
-        source = pointer(address(words, sources[i]), np.uint32)
-        target = pointer(address(words, targets[i]), np.uint32)
-        for j in range(words.shape[1]):
-            target[j] = source[j]
+def _close_gaps(records: Array, rows: Array, movers: Array, moved_ids: Array) -> None:
+    """Copy the last records that stay into the first of `rows`, and note where they were and whose they are."""
+    moves, next_removed = 0, len(moved_ids)
+    for row in range(len(records) - len(rows), len(records)):
+        removed = elements(rows)[min(next_removed, len(rows) - 1)] == row
+        elements(movers)[moves] = row
+        moves += not removed
+        next_removed += removed
+    for i in range(len(moved_ids)):
+        prefetch(address(records, later(rows, i, AHEAD)))
+        source, target = (
+            pointer(address(records, movers[i]), np.int64),
+            pointer(address(records, rows[i]), np.int64),
+        )
+        target[0], target[1] = source[0], source[1]
+        moved_ids[i] = source[0]

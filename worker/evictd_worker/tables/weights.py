@@ -1,4 +1,4 @@
-"""The weights and optimizer state of a table's rows, and the kernels that make and pool them."""
+"""The weights and optimizer state of a table's rows, and the kernels that make, move and pool them."""
 
 from functools import partial
 
@@ -79,6 +79,9 @@ class Weights:
             partial(pool, start, stop, self.scratch())
             for start, stop in spans(feature.bags, len(rows) * self.dim)
         ]
+
+    def move(self, sources: Array, targets: Array) -> None:
+        _move(self.words, sources, targets)
 
     @property
     def all_blank(self) -> bool:
@@ -181,6 +184,17 @@ def _pool(
         if blank:
             for j in range(dim):
                 total[j] = 0
+
+
+@kernel
+def _move(words: Array, sources: Array, targets: Array) -> None:
+    for i in range(len(sources)):
+        prefetch_span(address(words, later(sources, i, ROWS_AHEAD)), words.strides[0])
+        prefetch_span(address(words, later(targets, i, ROWS_AHEAD)), words.strides[0])
+        source = pointer(address(words, sources[i]), np.uint32)
+        target = pointer(address(words, targets[i]), np.uint32)
+        for j in range(words.shape[1]):
+            target[j] = source[j]
 
 
 @kernel
