@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evictd_core.errors import InputError
-from evictd_worker.tables import DynamicTBE, Table, policies
+from evictd_worker.tables import DynamicTBE, Table, jit, policies
 from tests.worker.tables.driving import ids, live, look, one_table
 
 
@@ -77,6 +77,25 @@ def test_every_row_stays_with_its_id_through_growth_and_eviction(stride):
         tbe.evict({"t": keep})
     kept = tbe.ids("t")
     assert torch.equal(tbe.eval()({"t": kept})["t"], one_table(2)({"t": kept})["t"])
+
+
+def id_with_hash(code):
+    """Undoes `mix64`."""
+    for factor in (0xC4CEB9FE1A85EC53, 0xFF51AFD7ED558CCD):
+        code = (code ^ code >> 33) * pow(factor, -1, 2**64) % 2**64
+    return ((code ^ code >> 33) + 2**63) % 2**64 - 2**63
+
+
+def test_ids_that_share_the_last_bucket_and_a_tag_are_told_apart():
+    values = sorted(id_with_hash(0xFFFFFFFF << 32 | number << 10) for number in range(600))
+    assert set(jit.hashed(np.array(values)) >> 32) == {-1}
+    tbe = one_table(policy="lru")
+    fresh = look(tbe, *values)
+    for keep in (590, 560, 100):
+        tbe.evict({"t": keep})
+        rows = look(tbe.eval(), *values)
+        assert not rows[:-keep].any()
+        assert torch.equal(rows[-keep:], fresh[-keep:])
 
 
 def test_pinned_ids_stay_so_fewer_rows_may_be_freed():

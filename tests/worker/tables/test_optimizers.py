@@ -181,6 +181,7 @@ def test_results_do_not_depend_on_the_number_of_threads(openmp, monkeypatch):
         tbe = one_table(16, optimizer="rowwise_adagrad", dtype=torch.bfloat16)
         for batch in batches:
             tbe({"t": batch})["t"].backward(gradient)
-            tbe.evict({"t": 70_000})
+            tbe.observe({"t": -batch})
+            tbe.evict({"t": 90_000})
         states.append(tbe.state_dict())
     assert same_tensors(*states)

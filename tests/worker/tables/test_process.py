@@ -77,6 +77,18 @@ def test_growth_copies_nothing():
     assert region.array[(256 << 20) - 1] == 7
 
 
+@linux
+def test_training_never_holds_a_view_that_would_force_a_copy(monkeypatch):
+    tbe, pending = one_table(64), []
+    tbe.export()
+    monkeypatch.setattr(Region, "_map", lambda *_: pytest.fail("a table was copied"))
+    for batch in torch.arange(300_000).split(30_000):
+        pending.append(tbe({"t": batch})["t"].sum())
+        pending[len(pending) // 2].backward(retain_graph=True)
+        tbe.evict({"t": tbe.counts()["t"] - 100})
+    assert tbe.counts() == {"t": 299_000}
+
+
 def test_a_region_grows_even_while_someone_holds_a_view():
     region = Region(np.int64)
     region.resize(3)

@@ -30,10 +30,10 @@ ABSENT = -1
 """The row of an ID that has none."""
 MAX_ROWS = 2**31 - 1
 
-_TAGS = 0xFFF
-_COUNTERS = 12  # In bytes.
-_STUCK = 255
-_FIRST_ROW = 4  # In words.
+_TAGS, _LAST_SLOT = 0xFFF, 0x800  # Bits of a match.
+_COUNTERS = 12  # The byte at which they begin.
+_FIRST_ROW = 4  # The word at which rows begin.
+_STUCK = 255  # A counter that gets here has lost count, and stays until the index is rebuilt.
 _BLOCK = 1 << 16
 
 
@@ -89,9 +89,7 @@ def _home(buckets: Array, code: Scalar) -> Scalar:
 
 @inline
 def _next(buckets: Array, bucket: Scalar) -> Scalar:
-    return (
-        bucket + CACHE_LINE if bucket + CACHE_LINE < address(buckets, len(buckets)) else address(buckets, 0)
-    )
+    return address(buckets, 0) if bucket == address(buckets, len(buckets) - 1) else bucket + CACHE_LINE
 
 
 @inline
@@ -132,9 +130,10 @@ def _find(buckets: Array, records: Array, ids: Array, hashes: Array, rows: Array
         if i < count:
             bucket = _home(buckets, codes[i])
             matches = match_bytes(bucket, _tag(codes[i])) & _TAGS
+            first = pointer(bucket, np.int32)[_FIRST_ROW + lowest_bit(matches | _LAST_SLOT)]
             guess = choose(
-                matches == 0, 0, pointer(bucket, np.int32)[_FIRST_ROW + lowest_bit(matches | 1 << 11)]
-            )
+                matches == 0, 0, first
+            )  # After an overflow, row 0 is a guess that leads to `_probe`.
             prefetch(address(records, guess))
             guesses[i] = choose(matches | pointer(bucket, np.uint8)[_counter(codes[i])] == 0, ABSENT, guess)
         if i >= AHEAD:

@@ -58,9 +58,8 @@ class Region:
 
     def _view(self, length: int) -> None:
         items = len(self._mapping) // self._item_bytes
-        self._room = np.frombuffer(self._mapping, self._dtype, items * prod(self._shape)).reshape(
-            items, *self._shape
-        )
+        flat = np.frombuffer(self._mapping, self._dtype, items * prod(self._shape))
+        self._room = flat.reshape(items, *self._shape)
         self.array = self._room[:length]
 
     def _map(self, size: int) -> None:

@@ -66,6 +66,7 @@ class Rows:
         if not self.weights.all_blank:
             self.fill()
 
+        # The kernel writes one past the last mover, to do without a branch.
         movers, moved_ids = np.empty(len(gaps) + 1, np.int64), np.empty(len(gaps), np.int64)
         _close_gaps(self.records, rows, movers, moved_ids)
         movers = movers[:-1]
@@ -116,9 +117,7 @@ def _close_gaps(records: Array, rows: Array, movers: Array, moved_ids: Array) ->
         next_removed += removed
     for i in range(len(moved_ids)):
         prefetch(address(records, later(rows, i, AHEAD)))
-        source, target = (
-            pointer(address(records, movers[i]), np.int64),
-            pointer(address(records, rows[i]), np.int64),
-        )
+        source = pointer(address(records, movers[i]), np.int64)
+        target = pointer(address(records, rows[i]), np.int64)
         target[0], target[1] = source[0], source[1]
         moved_ids[i] = source[0]
