@@ -1,5 +1,6 @@
 """The settings. Flags override the environment, which overrides the file."""
 
+import contextlib
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from evictd_core.errors import InputError
 from evictd_core.footprint import DEFAULT_RESERVED
 from evictd_core.rule import TableRule, Victims, check_trigger_counts
 from evictd_core.tables import check_name
-from evictd_core.units import format_size, parse_count, parse_duration, parse_size
+from evictd_core.units import LARGEST, format_size, parse_count, parse_duration, parse_size
 from evictd_proto.channel import DEFAULT_ADDRESS
 
 FORMAT_VERSION = 1
@@ -20,11 +21,16 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class TableConfig:
-    """What the file says of one table. The counts override the workers'; the rest serves offline commands."""
+    """What the file says of one table. The first two groups override the workers; the last is for offline commands."""
 
     trigger_count: int | None = None
     keep_count: int | None = None
     counts_per_rank: bool = False
+
+    importance: float = 1.0
+    min_share: int | None = None
+    max_share: int | None = None
+
     tbe: str | None = None
     row_bytes: int = 0
     fixed_bytes: int = 0
@@ -101,7 +107,18 @@ KEYS: dict[str, Parser[Any]] = {
 }
 _PATH_KEYS = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "operator_token_file", "state_file")
 
+
+def _parse_importance(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-6 <= float(str(value)) <= 1e6:
+            return float(str(value))
+    raise InputError(f"{value!r} is not allowed; write a number from 0.000001 to 1000000, such as 2.5")
+
+
 _TABLE_KEYS: dict[str, Parser[Any]] = {
+    "importance": _parse_importance,
+    "min_share": parse_size,
+    "max_share": parse_size,
     "tbe": parse_text,
     "row_bytes": parse_size,
     "fixed_bytes": partial(parse_size, minimum=0),
@@ -143,6 +160,12 @@ def load_config(
     config = Config(**settings)
     if problem := _ceiling_problem(config):
         raise InputError(f"{sources['ceiling']}ceiling: {problem}")
+    floors = sum(table.min_share or 0 for table in config.tables.values())
+    if config.memory_target != "auto" and floors > config.memory_target:
+        sizes = format_size(floors), format_size(config.memory_target)
+        raise InputError(
+            "{}: min_share: the tables' floors sum to {}, more than memory_target, {}".format(path, *sizes)
+        )
     return config
 
 
@@ -204,6 +227,10 @@ def _read_table(section: Section) -> TableConfig:
     others: dict[str, Any] = {
         key: section.get(key, parse) for key, parse in _TABLE_KEYS.items() if key in section.values
     }
+    if others.get("min_share", 0) > others.get("max_share", LARGEST):
+        raise section.error(
+            "min_share", f"is above max_share; allowed: up to {format_size(others['max_share'])}"
+        )
     return TableConfig(trigger_count=trigger, keep_count=keep, counts_per_rank=bool(per_rank), **others)
 
 

@@ -6,6 +6,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from evictd_core.summaries import SCORE_EDGES
+
 Counts = NDArray[np.int64]
 Key = TypeVar("Key")
 
@@ -37,6 +39,21 @@ def divide_keep(keep: int, held: Counts) -> Counts:
     limits: Counts = (running / running[-1] * keep).astype(np.int64)
     limits[1:] -= limits[:-1].copy()
     return limits
+
+
+def divide_by_cutoff(keep: int, held: Counts, scores: NDArray[np.float32]) -> Counts:
+    """Split a keep limit so that every shard loses its rows below one score. `scores` are each shard's quantiles."""
+    surplus = int(held.sum()) - keep
+    if surplus <= 0:
+        return held.copy()
+    slices = held[:, None] * np.diff(SCORE_EDGES)
+    order = scores.argsort(axis=None)
+    crossing = np.searchsorted(slices.take(order).cumsum(), surplus)
+    cutoff = scores.flat[order[min(crossing, len(order) - 1)]]
+    below, tied = (slices.sum(axis=1, where=chosen) for chosen in (scores < cutoff, scores == cutoff))
+    lost = below + tied * (surplus - below.sum()) / max(tied.sum(), 1e-9)
+    # Round up, and let the exact division take off the few rows that are then too many.
+    return divide_keep(keep, np.clip(held - lost.astype(np.int64), 0, held))
 
 
 def cut(ids: Mapping[Key, int], held_bytes: int, shortfall: int) -> dict[Key, int]:

@@ -197,6 +197,48 @@ def costs() -> list[Panel]:
     ]
 
 
+def advice() -> list[Panel]:
+    share, best = (
+        gauge("table_share_bytes", TABLE, "table"),
+        gauge("table_advised_share_bytes", TABLE, "table"),
+    )
+    return [
+        graph(
+            "Shares and best shares",
+            "The best split by the tables' miss curves is dashed. Adaptive shares move towards it; under the split "
+            "thresholds it is advice. `evictd history` gives the reason for each move.",
+            units.BytesIEC,
+            Query(top(share), "{{table}}"),
+            Query(f"{best} and {top(share)}", "{{table}} best", limit=True),
+            span=6,
+        ),
+        graph(
+            "What a byte is worth",
+            "The misses that one more byte saves in a table, over the job's average. Bytes move from below the line to above it.",
+            units.Short,
+            Query(top(gauge("table_byte_value_ratio", TABLE, "table")), "{{table}}"),
+            span=6,
+            line_at=1,
+        ),
+        graph(
+            "Misses that 10% more would save",
+            "Of all the job's misses, if one table's share grew by a tenth.",
+            units.PercentUnit,
+            Query(top(gauge("table_more_memory_saving_ratio", TABLE, "table")), "{{table}}"),
+            span=6,
+            stacked=True,
+        ),
+        graph(
+            "More memory against a better split",
+            "The job's misses that 10% more memory would save, and those that the best split would save for nothing.",
+            units.PercentUnit,
+            Query(gauge("more_memory_saving_ratio", JOB), "10% more memory"),
+            Query(gauge("advice_saving_ratio", JOB), "the best split"),
+            span=6,
+        ),
+    ]
+
+
 def hosts() -> list[Panel]:
     fullest = (
         f"and on (host, tier) topk(1, {HOST_USAGE} and {gauge('host_usable_bytes', TIER, 'host, tier')})"
@@ -280,6 +322,7 @@ ROWS = {
     "Tables": tables,
     "Evictions": evictions,
     "What eviction costs the model": costs,
+    "Where memory helps": advice,
     "Hosts": hosts,
     "Workers and control": workers,
 }

@@ -107,7 +107,7 @@ def test_flags_override_the_environment_which_overrides_the_file(saved):
     config = load_config(path, {"every_steps": "3", "cooldown": None}, environment)
     assert (config.memory_target, config.cooldown, config.every_steps) == (1, 2, 3)
     assert config.token_file == path.replace("evictd.toml", "token")
-    with pytest.raises(InputError, match="^EVICTD_MEMORY_TARGET: 'lots' is not a size"):
+    with pytest.raises(InputError, match=r"^EVICTD_MEMORY_TARGET: 'lots' is not a size"):
         load_config(path, {}, {"EVICTD_MEMORY_TARGET": "lots"})
 
 

@@ -1,5 +1,7 @@
 """From reports to commands, with both state machines."""
 
+from itertools import pairwise
+
 import pytest
 
 from evictd.config import TableConfig
@@ -175,7 +177,7 @@ def test_an_eviction_that_frees_nothing_warns_once_and_backs_off():
     for _ in range(400):
         trainer.step()
     times = [decision.time for decision in rig.decisions]
-    assert [round(later - earlier) for earlier, later in zip(times, times[1:], strict=False)] == [
+    assert [round(later - earlier) for earlier, later in pairwise(times)] == [
         1,
         2,
         4,

@@ -71,8 +71,8 @@ def test_a_restart_at_another_world_size_replaces_the_old_ranks():
     rig = Rig(1_000_000, world_size=3)
     old = rig.join_all(TABLES)
     old[2].step(t=600)
-    with pytest.raises(InputError, match="world size: 2 on rank 0, but 3|held by a live process"):
-        rig.join(0, TABLES, world_size=2)
+    with pytest.raises(InputError, match="world size: 4 on rank 3, but 3"):
+        rig.join(3, TABLES, world_size=4)
     for trainer in old:
         trainer.disconnect()
 

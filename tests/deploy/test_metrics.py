@@ -10,12 +10,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from evictd.daemon.metrics import MOST_RANKS_AND_HOSTS
+from evictd_core.summaries import MissCurve
 from evictd_worker import Agent, Footprint, TierUse
 from tests.deploy.prometheus import promtool
-from tests.support.counting import CountingStore, spec
+from tests.support.counting import CountingStore, TrackingStore, spec
 from tests.support.daemon import Daemon
 from tests.support.programs import ROOT
-from tests.support.waiting import wait_until
+from tests.support.waiting import step_until, wait_until
 
 pytestmark = pytest.mark.xdist_group("metrics")
 
@@ -30,7 +31,8 @@ def job(daemon, ranks, tables=("user", ODD_NAME)):
     """Agents on a host each, with everything that earns a series."""
 
     def join(rank):
-        store = CountingStore("sparse", [spec(name, trigger_count=1000) for name in tables])
+        curves = dict.fromkeys(tables, MissCurve(steps=1, rows=[10], hits=[10]))
+        store = TrackingStore("sparse", [spec(name, trigger_count=1000) for name in tables], curves)
         return Agent(
             [store], daemon.address, rank=rank, world_size=ranks, host=f"h{rank}", footprint=ON_A_GPU
         )
@@ -44,7 +46,8 @@ def job(daemon, ranks, tables=("user", ODD_NAME)):
 @pytest.fixture(scope="module")
 def scrape():
     """Of a job with more ranks and hosts than get series, to which one stream was refused."""
-    with Daemon("--memory-target", "1GiB") as daemon, job(daemon, RANKS):
+    with Daemon("--memory-target", "1GiB") as daemon, job(daemon, RANKS) as agents:
+        step_until(agents[0], lambda: daemon.metric("evictd_advice_saving_ratio") is not None, "advice")
         Agent([CountingStore("sparse", [spec("user")])], daemon.address, job="another").close()
         return daemon.get("/metrics")
 

@@ -71,6 +71,15 @@ CASES = {
     "absurd count": ([hello(), report(ids=[2**64 - 1])], INVALID, "absurd"),
     "absurd hello": ([hello(ids=[2**60])], INVALID, "absurd"),
     "absurd allowance": ([hello(), report(allowance_bytes=2**63)], INVALID, "absurd"),
+    "absurd curve": (
+        [
+            hello(),
+            report(stats=[pb.TableStats(miss_curve={"steps": 1, "rows": [1], "hits": [float("nan")]})]),
+        ],
+        INVALID,
+        "absurd",
+    ),
+    "ragged scores": ([hello(), report(stats=[pb.TableStats(scores=[1])])], INVALID, "scores number 32"),
     "no row size": ([hello([{"row_bytes": 0}])], INVALID, "row_bytes 0"),
     "no such rank": ([hello(rank=2)], INVALID, "rank 2 does not exist"),
     "no such shard": (

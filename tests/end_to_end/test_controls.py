@@ -42,13 +42,13 @@ def test_evict_and_history():
 
         unanswered = daemon.run("evict", "user", "--wait", "--timeout", "100ms")
         assert (unanswered.returncode, "not every shard has answered" in unanswered.stderr) == (1, True)
-        step_until(agent, lambda: daemon.events("outcome"), "the eviction")
+        assert "yet to carry out an earlier command" in daemon.run("evict", "user", "--keep", "1").stdout
         with stepping(agent):
             done = daemon.run("evict", "--tbe", "tbe", "--keep", "95", "--wait")
         assert (done.returncode, store.ids) == (0, {"user": 90, "item": 5})
         assert "user: 900 IDs, keep 90, asked 810, freed 810" in done.stdout
 
-        assert "Nothing to evict" in daemon.run("evict", "item").stdout
+        assert "Nothing to evict: it holds 5 IDs, and may keep 900" in daemon.run("evict", "item").stdout
         assert "no table named 'usr'; the job has 'item', 'user'" in daemon.run("evict", "usr").stderr
         (last,) = json.loads(daemon.run("history", "--table", "item", "--json").stdout)["decisions"]
         assert (last["reasons"], last["counts"], last["state"]) == (
@@ -66,6 +66,7 @@ def test_overrides_take_effect_survive_a_restart_and_can_be_cleared(tmp_path):
         Daemon("--memory-target", "1MiB", "--state-file", state) as daemon,
         Agent([store], daemon.address) as agent,
     ):
+        assert "if no unit is missing" in daemon.run("set-target", "96").stderr
         daemon.run("pause")
         assert "ceiling 105.6 KiB" in daemon.run("set-target", "96KiB").stdout
         assert json.loads(state.read_text()) == {"version": 1, "memory_target": 96 * 1024, "paused": True}
@@ -143,19 +144,20 @@ def test_the_config_reloads_as_a_configmap_changes_and_a_bad_one_is_refused(tmp_
             [
                 ('memory_target = "lots"', "is not a size"),
                 ("memory_target = 5\n[tables.user]\nkeep_count = 2000", "above the workers'"),
+                ("memory_target = 2", "if no unit is missing"),
             ]
         ):
             publish(text)
             wait_until(lambda refused=refused: len(daemon.events("config_refused")) > refused, "the refusal")
             assert cause in daemon.events("config_refused")[-1]["cause"]
+            assert cause in daemon.status().warnings[0]
             assert (daemon.status().memory_target, daemon.metric("evictd_config_reload_successful")) == (
                 2**20,
                 0,
             )
 
-        publish(
-            'memory_target = "2MiB"\nobserve = true\n[tables.user]\ntrigger_count = 10\n[tables.item]\ntrigger_count = 100'
-        )
+        counts = "[tables.user]\ntrigger_count = 10\n[tables.item]\ntrigger_count = 100"
+        publish(f'memory_target = "2MiB"\nobserve = true\n{counts}')
         step_until(agent, lambda: store.ids["user"] == 9, "the new trigger count")
         assert (daemon.status().memory_target, daemon.metric("evictd_config_reload_successful")) == (2**21, 1)
         assert daemon.events("restart_needed")[0]["keys"] == ["observe"]

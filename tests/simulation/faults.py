@@ -1,6 +1,7 @@
 """What goes wrong, and the run that puts it all together."""
 
 import random
+from functools import partial
 
 from evictd_proto.v1 import operator_pb2 as operator
 from tests.simulation.scenario import TARGET, draw
@@ -19,7 +20,7 @@ def simulate(seed, trace=None):
     for numbers in world.scenario.teams:
         world.after(rng.choice([0, 0, 1, 6]), lambda numbers=numbers: start_team(world, numbers))
     for _ in range(rng.randint(2, 10)):
-        world.after(rng.uniform(0, STORM), lambda fault=rng.choice(FAULTS): strike(world, fault))
+        world.after(rng.uniform(0, STORM), partial(strike, world, rng.choice(FAULTS)))
     world.run(STORM)
 
     world.delay = 0.01

@@ -13,6 +13,7 @@ def test_the_promises_hold_through_every_fault(first):
     seen = sum(map(simulate, range(first, first + 100)), Counter())
     assert all(seen[fault.__name__] for fault in FAULTS)
     assert seen["commands carried out"] > 1000
+    assert seen["moves of adaptive shares"] > 50
     assert seen["local evictions"] > 50
     assert seen["checks at the ceiling itself"] > 0.75 * seen["checks"]
 

@@ -6,12 +6,13 @@ import math
 from collections import deque
 
 from evictd.job.machine import CoordinatorMachine
+from evictd_core.summaries import SCORE_POINTS, MissCurve
 from evictd_proto.v1 import operator_pb2 as operator
 from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import Agree, WorkerMachine
 from tests.simulation.promises import Promises
-from tests.support.counting import CountingStore
+from tests.support.counting import TrackingStore
 
 KEEPALIVE = 4.0
 START_TIMEOUT = 5.0
@@ -121,11 +122,15 @@ class Daemon(Process):
         self.machine = CoordinatorMachine(
             world.scenario.config,
             world.now,
-            log=lambda _, event, fields: world.note("daemon:", event, fields),
+            log=self._log,
         )
         self.machine.override(world.overrides)
         self.links = {}
         self.pump()
+
+    def _log(self, _level, event, fields):
+        self.world.note("daemon:", event, fields)
+        self.world.promises.seen["moves of adaptive shares"] += event == "shares_moved"
 
     def receive(self, link, request):
         if link.stream is None:
@@ -167,7 +172,7 @@ class Rank(Process):
         self.number = number
         tbes = world.scenario.specs[number]
         self.tables = [
-            CountingStore(tbe, specs, {spec.name: restored.get(spec.name, 0) for spec in specs})
+            TrackingStore(tbe, specs, ids={spec.name: restored.get(spec.name, 0) for spec in specs})
             for tbe, specs in tbes.items()
         ]
         self.stores = Stores(self.tables)
@@ -178,6 +183,7 @@ class Rank(Process):
             incarnation=str(world.rng.random()),
         )
         self.machine = WorkerMachine(declaration, self.stores.counts())
+        self.machine.take_stats(self.stores.measures(), world.now)
         self.specs = declaration.specs
         self.link = None
         self.after(0, self.dial)
@@ -193,6 +199,23 @@ class Rank(Process):
             for spec, count in zip(self.specs, self.stores.counts(), strict=True)
         )
         return sum(-(-size // (placement.replicas if placement else 1)) for size, placement in sizes)
+
+    def measure(self):
+        """Made-up curves and scores. They change at random, so adaptive shares keep moving."""
+        if self.machine.wants_stats(self.world.now):
+            rng, adapts = (
+                self.world.rng,
+                self.world.scenario.config.split == "adaptive" and self.world.growing,
+            )
+            for store in self.tables:
+                names = list(store.ids) if adapts else []
+                store.curves = {
+                    n: MissCurve(steps=1, rows=[3000] * 3, hits=[rng.random() ** 4 * 500] * 3) for n in names
+                }
+                store.scores = {n: sorted(rng.random() for _ in range(SCORE_POINTS)) for n in names}
+            self.machine.take_stats(
+                self.stores.measures(with_scores=self.machine.wants_scores), self.world.now
+            )
 
     def dial(self):
         daemon = self.world.daemon
@@ -267,6 +290,7 @@ class Team(Process):
                 }
             )
         for rank in self.ranks:
+            rank.measure()
             self.world.promises.step_begins(rank)
         steps = [
             rank.machine.step(rank.stores.counts(), self.world.now) or _finished() for rank in self.ranks

@@ -47,3 +47,17 @@ class CountingStore:
             n: TableStats(lookups=c, misses=c, turned_away=self.turned_away[n])
             for n, c in self.wanted.items()
         }
+
+
+class TrackingStore(CountingStore):
+    """Says of each stretch of training whatever the test has put in `curves` and `scores`."""
+
+    def __init__(self, name, specs, curves=(), ids=None):
+        super().__init__(name, specs, ids)
+        self.curves, self.scores = dict(curves), {}
+
+    def miss_curves(self):
+        return dict(self.curves)
+
+    def score_quantiles(self):
+        return self.scores

@@ -9,7 +9,7 @@ from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import WorkerMachine
-from tests.support.counting import CountingStore
+from tests.support.counting import TrackingStore
 
 _incarnations = itertools.count()
 
@@ -55,13 +55,13 @@ class Trainer:
     def __init__(self, rig, tbes, ids, *, host_memory=None, offline_limit=None, **declared):
         self.rig = rig
         self.tables = [
-            CountingStore(tbe, specs, {spec.name: ids.get(spec.name, 0) for spec in specs})
+            TrackingStore(tbe, specs, ids={spec.name: ids.get(spec.name, 0) for spec in specs})
             for tbe, specs in tbes.items()
         ]
         self.stores = Stores(self.tables)
         declaration = Declaration(tbes=self.stores.tbes, incarnation=str(next(_incarnations)), **declared)
         self.machine = WorkerMachine(declaration, self.stores.counts(), offline_limit=offline_limit)
-        self.machine.take_stats(self.stores.stats(), rig.now)
+        self.machine.take_stats(self.stores.measures(), rig.now)
         self.stores.set_gate(self.machine)
         self.peer = _Peer(self.machine, host_memory)
 

@@ -7,6 +7,7 @@ store only from its constructor, `step()` and `close()`, on the caller's thread,
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
+from evictd_core.summaries import MissCurve
 from evictd_core.tables import TableSpec, TableStats
 
 
@@ -57,3 +58,14 @@ class MeasuredStore(Protocol):
 
     def stats(self) -> Mapping[str, TableStats]:
         """Running totals for each table. Asked about once a second."""
+
+
+@runtime_checkable
+class TrackingStore(Protocol):
+    """A store that can say where memory would help. Without this, its tables keep their starting shares."""
+
+    def miss_curves(self) -> Mapping[str, MissCurve]:
+        """The stretch of training since the last call, for each table that had one. Asked with `stats`."""
+
+    def score_quantiles(self) -> Mapping[str, Sequence[float]]:
+        """For each slice of `SCORE_EDGES`, the score of its middle row. Scores must compare across shards."""

@@ -12,6 +12,8 @@ from evictd_core.errors import InputError
 from evictd_core.units import format_size, parse_count, parse_duration, parse_size
 from evictd_proto.v1 import operator_pb2 as operator
 
+_POLL_INTERVAL = 0.05
+
 
 @click.command()
 @click.argument("table", required=False)
@@ -40,31 +42,49 @@ def evict(
         raise InputError("name either a TABLE or a --tbe")
     deadline = time.monotonic() + parse_duration(timeout)
     limit = None if keep is None else parse_count(keep, minimum=0)
-    answer = client.call(operator.EvictRequest(table=table, tbe=tbe, keep=limit, dry_run=dry_run))
-    decision = answer.decision if answer.HasField("decision") else None
-    while wait and decision and decision.state == "pending" and time.monotonic() < deadline:
-        time.sleep(0.05)
+    request = operator.EvictRequest(table=table, tbe=tbe, keep=limit, dry_run=dry_run)
+    waiting, decisions = wait and not dry_run, []
+    while True:
+        answer = client.call(request)
+        if answer.HasField("decision"):
+            decisions.append(_outcome(client, answer.decision, deadline) if waiting else answer.decision)
+        # A shard takes one command at a time, so ask again for those that were busy with another.
+        if not (waiting and answer.busy and time.monotonic() < deadline):
+            break
+        time.sleep(_POLL_INTERVAL)
+
+    if as_json:
+        print_json(
+            {"decisions": list(map(as_document, decisions)), "why_not": "" if decisions else answer.why_not}
+        )
+    elif decisions:
+        console().print(*(line for decision in decisions for line in describe(decision)), sep="\n")
+    else:
+        click.echo(f"Nothing to evict: {answer.why_not}.")
+    states = {decision.state for decision in decisions} - {"done"}
+    if waiting and (answer.busy or states):
+        late = answer.busy or "pending" in states
+        problem = (
+            f"not every shard has answered after {timeout}"
+            if late
+            else f"the eviction ended as {min(states)}"
+        )
+        click.echo(f"evictd: {problem}", err=True)
+        raise click.exceptions.Exit(1)
+    if answer.busy and decisions:
+        click.echo(
+            "evictd: shards that are busy with another command are left out; --wait covers them", err=True
+        )
+
+
+def _outcome(client: Client, decision: operator.Decision, deadline: float) -> operator.Decision:
+    while decision.state == "pending" and time.monotonic() < deadline:
+        time.sleep(_POLL_INTERVAL)
         found = client.history(decision_id=decision.id)
         if not found:
             raise InputError(f"the daemon no longer knows decision {decision.id}; it may have restarted")
         decision = found[0]
-    if as_json:
-        print_json({"decision": decision and as_document(decision)})
-    elif decision:
-        console().print(*describe(decision), sep="\n")
-    else:
-        click.echo("Nothing to evict: each shard is within that limit, or is still busy with a command.")
-    if wait and decision and not dry_run and (problem := _problem(decision, timeout)):
-        click.echo(f"evictd: {problem}", err=True)
-        raise click.exceptions.Exit(1)
-
-
-def _problem(decision: operator.Decision, timeout: str) -> str | None:
-    if decision.state == "pending":
-        return f"not every shard has answered after {timeout}; the command stands"
-    if decision.state != "done":
-        return f"the eviction ended as {decision.state}"
-    return None
+    return decision
 
 
 @click.command()
@@ -74,7 +94,7 @@ def pause(client: Client, as_json: bool) -> None:
     """Stop the rule's triggers; the ceiling still holds."""
     answer = client.call(operator.SetPausedRequest(paused=True))
     _confirm(
-        "Paused. Tables may grow to the ceiling; full workers then evict by themselves.",
+        "Paused. At the ceiling, workers will turn new IDs away and evict by themselves.",
         answer.stored,
         as_json,
     )
@@ -91,16 +111,19 @@ def resume(client: Client, as_json: bool) -> None:
 @click.command("set-target")
 @click.argument("size", required=False)
 @click.option("--clear", is_flag=True, help="Return to the configured target.")
+@click.option("--force", is_flag=True, help="Allow a target under 1% of what the tables hold.")
 @json_option
 @with_client
-def set_target(client: Client, size: str | None, clear: bool, as_json: bool) -> None:
+def set_target(client: Client, size: str | None, clear: bool, force: bool, as_json: bool) -> None:
     """Override the memory target, such as with 8GiB.
 
     The ceiling keeps its ratio to the target.
     """
     if clear == (size is not None):
         raise InputError("give either a SIZE, such as 8GiB, or --clear")
-    answer = client.call(operator.SetTargetRequest(memory_target=None if clear else parse_size(size)))
+    answer = client.call(
+        operator.SetTargetRequest(memory_target=None if clear else parse_size(size), force=force)
+    )
     status = client.status(limit=1)
     sizes = map(format_size, (status.memory_target, status.ceiling, status.bytes))
     _confirm(

@@ -10,6 +10,7 @@ from evictd.cli.connecting import with_client
 from evictd.cli.output import console, json_option, print_json
 from evictd.client import Client, as_document
 from evictd_core.errors import printable
+from evictd_core.units import format_size
 from evictd_proto.v1 import operator_pb2 as operator
 
 _MOST_TABLES_SHOWN = 8
@@ -23,14 +24,33 @@ _MOST_TABLES_SHOWN = 8
 @json_option
 @with_client
 def history(client: Client, limit: int, table: str, as_json: bool) -> None:
-    """List recent decisions, and what each freed."""
-    decisions = client.history(limit=limit, table=table)
+    """List recent evictions and changes of shares.
+
+    "asked" goes by the counts that the decision saw. More is freed if the table grew before its next step.
+    """
+    answer = client.call(operator.GetHistoryRequest(limit=limit, table=table))
+    entries = [(decision.time, describe(decision, table)) for decision in answer.decisions]
+    entries += [(change.time, _describe_change(change)) for change in answer.share_changes]
     if as_json:
-        print_json({"decisions": list(map(as_document, decisions))})
-    elif decisions:
-        console().print(*(line for decision in decisions for line in describe(decision, table)), sep="\n")
+        print_json(as_document(answer))
+    elif entries:
+        newest = sorted(entries, key=lambda entry: entry[0])[-limit:]
+        console().print(*(line for _, lines in newest for line in lines), sep="\n")
     else:
         click.echo("No decisions yet.")
+
+
+def _when(time: float) -> str:
+    return datetime.fromtimestamp(time).astimezone().strftime("%b %d %H:%M:%S %Z")
+
+
+def _describe_change(change: operator.ShareChange) -> Iterator[Text]:
+    yield Text(f"{_when(change.time)}  shares {'moved' if change.applied else 'advised'}", "bold")
+    yield Text(printable(f"    because: {change.cause}"))
+    moves = sorted(change.moves.items(), key=lambda item: (-abs(item[1].after - item[1].before), item[0]))
+    for name, move in moves[:_MOST_TABLES_SHOWN]:
+        yield Text(printable(f"    {name}: {format_size(move.before)} to {format_size(move.after)}"))
+    yield Text(f"    10% more memory would save {change.saving_from_more_memory:.1%} of misses")
 
 
 def describe(decision: operator.Decision, first: str = "") -> Iterator[Text]:
@@ -39,9 +59,9 @@ def describe(decision: operator.Decision, first: str = "") -> Iterator[Text]:
     if decision.HasField("seconds"):
         state += f" in {decision.seconds * 1000:,.0f} ms"
     number = f"#{decision.id} " if decision.id else ""
-    when = datetime.fromtimestamp(decision.time).strftime("%b %d %H:%M:%S")
-    heading = f"{number}{when}  {decision.tbe}  {', '.join(decision.reasons)}"
-    yield Text.assemble((printable(heading), "bold"), printable(f": {decision.cause} ({state})"))
+    heading = f"{number}{_when(decision.time)}  {decision.tbe}  {', '.join(decision.reasons)}"
+    yield Text.assemble((printable(heading), "bold"), f"  ({state})")
+    yield Text(printable(f"    because: {decision.cause}"))
     victims = sorted(decision.victims.items(), key=lambda item: (item[0] != first, -item[1].asked, item[0]))
     for name, victim in victims[:_MOST_TABLES_SHOWN]:
         freed = "" if decision.state in ("dry_run", "observed") else f", freed {victim.freed:,}"

@@ -82,7 +82,7 @@ class _Listing:
 
 def render(status: Status, most_rows: int | None, *, compact: bool = False) -> RenderableType:
     parts: list[RenderableType] = list(_summary(status, compact))
-    for make in (_tbes, _tables, _ranks, _hosts):
+    for make in (_tbes, _tables, _advice, _ranks, _hosts):
         listing = make(status)
         rows, headers = listing.rows, list(listing.headers)
         limit = most_rows and (max(1, most_rows // 2) if compact and make is not _tables else most_rows)
@@ -103,19 +103,23 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
         for state in ("live", "silent", "missing", "left")
         if status.ranks[state]
     ]
-    job = f"Job {_name(status.job)}" if status.job else "Job"
-    yield Text(f"{job}: ranks {', '.join(ranks)}" if ranks else "No worker has connected yet.", "bold")
+    job = f"Ranks of job {_name(status.job)}" if status.job else "Ranks"
+    yield Text(f"{job}: {', '.join(ranks)}" if ranks else "No worker has connected yet.", "bold")
     sizes = map(format_size, (status.bytes, status.memory_target, status.ceiling, status.peak_bytes))
     yield bar(status.bytes, status.memory_target) + Text("  {} of {}; ceiling {}, peak {}".format(*sizes))
     notes = ["target set by an operator"] * bool(status.overrides.memory_target) + [
         "paused"
     ] * status.overrides.paused
     if notes:
-        yield Text(f"Overrides: {', '.join(notes)} (undo with clear-overrides)", "yellow")
+        yield Text(f"Overrides: {', '.join(notes)} (clear-overrides undoes all)", "yellow")
     if status.observing:
         yield Text("Observing: nothing is commanded or limited.", "yellow")
     if status.scope == "rank":
         yield Text("Each rank is judged alone; the figures below are sums over ranks.")
+    if status.HasField("saving_from_advice"):
+        savings = f"10% more memory would save {status.saving_from_more_memory:.1%} of misses"
+        lead = "Shares adapt" if status.split == "adaptive" else "Advice"
+        yield Text(f"{lead}: {savings}, the best split {status.saving_from_advice:.1%}.")
     for warning in status.warnings[: 3 if compact else None]:
         yield Text(printable(warning), "red", no_wrap=compact, overflow="ellipsis" if compact else None)
 
@@ -153,6 +157,17 @@ def _tables(status: Status) -> _Listing:
         ]
         rows.append(((table.evictable, table.bytes / max(1, table.share)), cells))
     return _Listing(("table", "IDs", "trigger", "share", "of share", "evicted", "missed"), rows, len(rows))
+
+
+def _advice(status: Status) -> _Listing:
+    rows: list[_Row] = []
+    for name, table in sorted(status.tables.items(), key=lambda item: (item[1].tbe, item[0])):
+        if table.HasField("advice"):
+            advice = table.advice
+            figures = f"{advice.byte_value:.1f}× average", f"{advice.saving_from_more_memory:.1%} of misses"
+            cells = [_name(name), format_size(table.share), format_size(advice.share), *figures]
+            rows.append(((abs(advice.share - table.share),), cells))
+    return _Listing(("table", "share", "best share", "a byte saves", "10% more saves"), rows, len(rows))
 
 
 def _ranks(status: Status) -> _Listing:

@@ -33,12 +33,13 @@ class Reading:
     refusals: Counter[str]
     reports: int
     commands: int
+    share_moves: int
     pending: int
     latency: Histogram
     config_is_loaded: bool
 
     @classmethod
-    def of(cls, machine: CoordinatorMachine, now: float, *, config_is_loaded: bool) -> Self:
+    def of(cls, machine: CoordinatorMachine, now: float) -> Self:
         journal, status = machine.journal, snapshot(machine.job, now, MOST_RANKS_AND_HOSTS)
         return cls(
             status,
@@ -47,14 +48,15 @@ class Reading:
             journal.refusals.copy(),
             journal.reports,
             journal.commands,
+            journal.share_moves,
             machine.job.commands.pending,
             journal.latency.copy(),
-            config_is_loaded,
+            not journal.config_problem,
         )
 
 
 def families(reading: Reading) -> Iterator[Metric]:
-    for part in (_job, _tbes, _tables, _costs, _control, _workers, _hosts):
+    for part in (_job, _tbes, _tables, _costs, _advice, _control, _workers, _hosts):
         yield from part(reading)
 
 
@@ -136,6 +138,27 @@ def _costs(reading: Reading) -> Iterator[Metric]:
     yield _histogram(
         "eviction_age_steps", "Steps since an evicted row's last lookup.", _TABLE, AGE_BOUNDS, ages
     )
+
+
+def _advice(reading: Reading) -> Iterator[Metric]:
+    status = reading.status
+    tables = [([t.tbe, name], t.advice) for name, t in sorted(status.tables.items()) if t.HasField("advice")]
+    for name, meaning, field in (
+        ("table_advised_share_bytes", "The table's share in the best split.", "share"),
+        (
+            "table_more_memory_saving_ratio",
+            "Misses of the job that 10% more share would save.",
+            "saving_from_more_memory",
+        ),
+        ("table_byte_value_ratio", "Misses that one more byte saves, over the job's average.", "byte_value"),
+    ):
+        yield _gauge(name, meaning, _TABLE, ((labels, getattr(advice, field)) for labels, advice in tables))
+    for name, meaning, field in (
+        ("more_memory_saving_ratio", "Misses that 10% more memory would save.", "saving_from_more_memory"),
+        ("advice_saving_ratio", "Misses that the advised shares would save.", "saving_from_advice"),
+    ):
+        yield _gauge(name, meaning, [], [([], getattr(status, field))] if tables else [])
+    yield _counter("share_moves", "Times that adaptive shares moved.", [], [([], reading.share_moves)])
 
 
 def _control(reading: Reading) -> Iterator[Metric]:

@@ -14,6 +14,7 @@ from evictd.daemon.state_file import write_overrides
 from evictd.job.checks import Refusal, malformed
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.status import snapshot
+from evictd_core.errors import InputError
 from evictd_core.units import LARGEST
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -48,10 +49,17 @@ class Operators:
             for decision in self._machine.journal.decisions
             if request.id in (0, decision.id) and (not request.table or request.table in decision.victims)
         ]
-        return operator.GetHistoryResponse(decisions=decisions[-request.limit :])
+        changes = [
+            change
+            for change in self._machine.journal.share_changes
+            if not request.id and (not request.table or request.table in change.moves)
+        ]
+        return operator.GetHistoryResponse(
+            decisions=decisions[-request.limit :], share_changes=changes[-request.limit :]
+        )
 
     def Evict(self, request: operator.EvictRequest) -> operator.EvictResponse:
-        return operator.EvictResponse(decision=self._machine.evict(request, self._now()))
+        return self._machine.evict(request, self._now())
 
     def SetPaused(self, request: operator.SetPausedRequest) -> operator.SetPausedResponse:
         stored = self._override(self._machine.overrides.memory_target or None, paused=request.paused)
@@ -60,6 +68,8 @@ class Operators:
     def SetTarget(self, request: operator.SetTargetRequest) -> operator.SetTargetResponse:
         if request.HasField("memory_target") and not 0 < request.memory_target <= LARGEST:
             raise malformed(f"a memory target is from 1 to 2^53 bytes, not {request.memory_target}")
+        if request.memory_target and not request.force:
+            self._machine.check_target(request.memory_target)
         stored = self._override(request.memory_target or None, paused=self._machine.overrides.paused)
         return operator.SetTargetResponse(stored=stored)
 
@@ -98,6 +108,8 @@ class Operators:
                 return answer(request).SerializeToString()
             except Refusal as refusal:
                 code, reason = refusal.code, str(refusal)
+            except InputError as error:
+                code, reason = grpc.StatusCode.FAILED_PRECONDITION, str(error)
             finally:
                 self._pump.run()
             return await context.abort(code, reason)

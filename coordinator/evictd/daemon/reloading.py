@@ -29,7 +29,6 @@ class Reloader:
         self, load: Callable[[], Config], machine: CoordinatorMachine, pump: Pump, tokens: Tokens
     ) -> None:
         self._load, self._machine, self._pump, self._tokens = load, machine, pump, tokens
-        self.succeeded = True
 
     async def watch(self, path: Path | None, loaded: bytes | None) -> None:
         """`loaded` is what the file held when the daemon read it."""
@@ -52,10 +51,10 @@ class Reloader:
             fixed = {key: getattr(old, key) for key in RESTART_KEYS if getattr(old, key) != getattr(new, key)}
             self._machine.reconfigure(replace(new, **fixed))
         except InputError as error:
-            self.succeeded = False
+            journal.config_problem = str(error)
             journal.warn("config_refused", cause=str(error))
             return
-        self.succeeded = True
+        journal.config_problem = ""
         journal.info("config_reloaded", memory_target=new.memory_target)
         if fixed:
             journal.warn("restart_needed", keys=list(fixed))

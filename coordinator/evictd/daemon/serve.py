@@ -91,7 +91,7 @@ async def _serve(
     try:
         web = WebServer(
             config.metrics_listen,
-            lambda: Reading.of(machine, loop.time(), config_is_loaded=reloader.succeeded),
+            lambda: Reading.of(machine, loop.time()),
         )
         watching = asyncio.create_task(reloader.watch(config_path, content))
         streams.run()

@@ -76,7 +76,7 @@ class Allowances:
         """With `even`, each rank is held to an even part of the ceiling, whatever its demand."""
         self.stale = False
         pool = self._pool(ceiling, now)
-        if pool is None:
+        if pool is None or not self._roster.workers:
             return
         everyone = self._roster.workers.values()
         unbooked = pool - sum(worker.booked for worker in everyone)

@@ -37,6 +37,9 @@ class BlockSize(NamedTuple):
     fixed_bytes: int
 
 
+_NO_SIZE = BlockSize(0, 0)
+
+
 class Declaration(NamedTuple):
     """One table in one hello."""
 
@@ -60,15 +63,19 @@ class Table:
     """Where its figures are in the arrays of `Shards`."""
     definition: Definition
     blocks: dict[int, BlockSize] = field(default_factory=dict)
+    size: BlockSize = _NO_SIZE
+    """Of one row shard, over all its columns."""
 
     @property
     def copies(self) -> int:
         return self.definition.blocks * self.definition.replicas
 
-    @property
-    def size(self) -> BlockSize:
-        """Of one row shard, over all its columns."""
-        return BlockSize(*map(sum, zip(*self.blocks.values(), strict=True)))
+    def add_block(self, number: int, size: BlockSize) -> None:
+        if number not in self.blocks:
+            self.blocks[number] = size
+            self.size = BlockSize(
+                self.size.row_bytes + size.row_bytes, self.size.fixed_bytes + size.fixed_bytes
+            )
 
     def thresholds(self, config: Config) -> tuple[int | None, int | None, bool]:
         """The trigger count and keep count in force, and whether they are for each rank."""
@@ -197,11 +204,11 @@ class Catalog:
             if declared.name not in self.by_name:
                 self.by_name[declared.name] = Table(declared.name, len(self.tables), declared.definition)
                 self.tables.append(self.by_name[declared.name])
-            self.by_name[declared.name].blocks[declared.block] = declared.size
+            self.by_name[declared.name].add_block(declared.block, declared.size)
 
 
 def check_thresholds(tables: Iterable[Table], config: Config) -> None:
-    check_trigger_counts(table.rule(config, BlockSize(0, 0), whole=True) for table in tables)
+    check_trigger_counts(table.rule(config, _NO_SIZE, whole=True) for table in tables)
 
 
 def _check_agreement(

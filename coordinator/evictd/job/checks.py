@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
+from evictd_core.summaries import MAX_BANDS, SCORE_POINTS
 from evictd_core.tables import AGE_BOUNDS, MAX_NAME_LENGTH
 from evictd_core.units import LARGEST
 from evictd_proto.channel import PROTOCOL
@@ -97,11 +98,25 @@ def check_report(report: pb.Report, table_count: int) -> None:
     if all_stats := report.stats:
         _check_table_numbers([stats.table for stats in all_stats], table_count)
         for stats in all_stats:
+            _check_summaries(stats)
             if len(stats.age_buckets) not in (0, len(AGE_BOUNDS) + 1):
                 raise malformed(f"age_buckets has {len(stats.age_buckets)} counts, not {len(AGE_BOUNDS) + 1}")
             check_plausible(
                 "a table's stats", max(stats.lookups, stats.misses, stats.turned_away, stats.returns)
             )
+
+
+def _check_summaries(stats: pb.TableStats) -> None:
+    rows, hits, scores = stats.miss_curve.rows[:], stats.miss_curve.hits[:], stats.scores[:]
+    if not len(rows) == len(hits) <= MAX_BANDS or len(scores) not in (0, SCORE_POINTS):
+        raise malformed(
+            f"a miss curve has up to {MAX_BANDS} bands of rows and hits, and scores number {SCORE_POINTS}"
+        )
+    # A NaN fails every comparison, and so these too.
+    if not (
+        sum(rows) + sum(hits) <= LARGEST and min(rows + hits, default=0) >= 0 and sum(map(abs, scores)) >= 0
+    ):
+        raise malformed("a miss curve or the scores hold a number that is absurd")
 
 
 def _check_name(kind: str, name: str, *, required: bool = True) -> None:

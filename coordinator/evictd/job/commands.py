@@ -14,7 +14,7 @@ from evictd.job.catalog import Catalog, Index, Table
 from evictd.job.journal import Journal
 from evictd.job.roster import Roster, Stream, Worker
 from evictd.job.shards import NOBODY, Mask, Shards
-from evictd_core.division import Counts, divide_keep
+from evictd_core.division import Counts, divide_by_cutoff, divide_keep
 from evictd_core.rule import Reason
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
@@ -63,7 +63,7 @@ class Commands:
         return newest is not None and now - newest.began < OVERDUE
 
     def divide(self, table: Table, keep: int, shards: Index, now: float) -> Order:
-        """Divide a keep limit among shards by what they hold.
+        """Divide a keep limit among shards: by a common score cut-off if all have sent scores, or by what they hold.
 
         A shard that still owes an eviction keeps the part that it was given then. Otherwise each new
         round would squeeze the others further to make up for it, until they were empty.
@@ -74,7 +74,11 @@ class Commands:
             limits = np.minimum(ids, np.rint(owed_part * keep).astype(np.int64))
             limits[~owing] = divide_keep(max(0, keep - int(limits[owing].sum())), ids[~owing])
             return self.order(table, keep, shards, limits, now)
-        limits = divide_keep(keep, ids)
+        scores = self._shards.scores.get(table.column)
+        if scores is None or np.isnan(scores[shards[ids > 0], 0]).any():
+            limits = divide_keep(keep, ids)
+        else:
+            limits = divide_by_cutoff(keep, ids, scores[shards])
         over = limits < ids
         return Order(table, keep, shards[over], limits[over])
 
@@ -84,6 +88,11 @@ class Commands:
         ready = (self._shards.command_id[at] == 0) & (self._shards.retry_at[at] <= now)
         ready &= limits < self._shards.ids[at]
         return Order(table, keep, shards[ready], limits[ready])
+
+    def is_busy(self, table: Table) -> bool:
+        """Whether a live shard of the table has a command to carry out."""
+        commanded = self._shards.command_id[: table.definition.shards, table.column] != 0
+        return bool(self._shards.live[self._shards.holders(table)[commanded]].any())
 
     def describe(self, decision: operator.Decision, orders: list[Order], now: float) -> None:
         decision.time = self._journal.epoch + now

@@ -15,6 +15,7 @@ from evictd.job.pace import Timing
 from evictd.job.pressure import automatic_target
 from evictd.job.roster import Roster, Stream, Worker
 from evictd.job.shards import Shards
+from evictd.job.tuner import SplitInputs, Tuner
 from evictd_core.division import Counts
 from evictd_core.units import format_size
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -38,13 +39,16 @@ class Job:
         self.commands = Commands(self.catalog, self.shards, roster, journal)
         self.allowances = Allowances(roster, daemon_started, wake)
         self.judge = Judge(config, roster, self.catalog, self.shards, self.commands, journal, wake)
+        self.tuner = Tuner(journal)
         self.peak_bytes = 0
         self.exhausted = False
-        self._next_sweep = self._next_judgement = self._next_rebalance = 0.0
+        self._next_sweep = self._next_judgement = self._next_rebalance = self._next_tuning = 0.0
         self.configure(config, overrides)
 
     def configure(self, config: Config, overrides: operator.Overrides) -> None:
         self.config, self.overrides = config, overrides
+        if config.split != "adaptive":
+            self.shards.scores.clear()
         self._refresh()
         for worker in self.roster.workers.values():
             if worker.stream:
@@ -90,6 +94,8 @@ class Job:
         self.judge.join(worker, replaces=earlier not in (None, worker))
         self.journal.last_id = max(self.journal.last_id, hello.last_command_id)
         self._take_figures(worker, hello.report, measured, now)
+        if was_missing:
+            self.tuner.note_brought(self.shards.totals.copy())
         self.allowances.join(worker, hello.report, was_missing=was_missing)
         if self._changed and self.judge.table_count != len(self.catalog.tables):
             self._refresh()  # other changes can wait for `advance`, which spares a storm of hellos much work
@@ -173,7 +179,7 @@ class Job:
             return command
         if stream.pace != stream.sent_pace:
             stream.sent_pace = stream.pace
-            return pb.AttachResponse(pace=self.timing.pace(stream.pace, self.config.every_steps))
+            return pb.AttachResponse(pace=self.timing.pace(stream.pace, self.config))
         grant, stream.grant = stream.grant, None
         return None if grant is None else pb.AttachResponse(grant=grant)
 
@@ -203,6 +209,9 @@ class Job:
             table = self.catalog.tables[columns[stats.table]]
             if seats[stats.table] % table.copies == 0:  # the first copy speaks for all
                 self.journal.tables[table.name].add(stats)
+                self.tuner.note(table, stats)
+                if stats.scores and self.config.split == "adaptive":
+                    self.shards.record_scores(table, seats[stats.table] // table.copies, stats.scores[:])
 
     def _refresh(self) -> None:
         """Work out again what follows from the settings and from who is in the job."""
@@ -215,6 +224,9 @@ class Job:
         # Part of the hosts would give too small a target to judge by.
         known = target != "auto" or (self.roster.workers and not self.roster.missing)
         self.judge.configure(self.config, self.target if known else None)
+        if self.config.split == "adaptive":
+            weights = self.tuner.weights(self._split_inputs())
+            self.judge.configure(self.config, self.target if known else None, weights)
         self.judge.look_again()
         self.allowances.stale = True
 
@@ -223,8 +235,19 @@ class Job:
         for worker in self.roster.workers.values():
             if worker.live and not self.is_live(worker, now):
                 self._set_live(worker, False)
+        if now >= self._next_tuning and self.tuner.has_news:
+            may_move = (
+                self.config.split == "adaptive" and not self.overrides.paused and not self.roster.missing
+            )
+            self._next_tuning = now + max(1.0 if may_move else 3.0, len(self.catalog.tables) / 100)
+            self._changed |= self.tuner.tune(self._split_inputs(), now, may_move=may_move)
         self.judge.look_again()
         self.allowances.stale = True
+
+    def _split_inputs(self) -> SplitInputs:
+        return SplitInputs(
+            self.config, self.catalog, self.judge.rule(), self.judge.totals(), self.shards.present
+        )
 
     def _rebalance(self, now: float) -> None:
         exhausted = self.judge.rule().exhausted(self.judge.totals())

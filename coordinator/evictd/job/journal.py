@@ -58,7 +58,10 @@ class Journal:
         self._log = log
         self.epoch = epoch
         self.decisions: deque[operator.Decision] = deque(maxlen=HISTORY_LENGTH)
+        self.share_changes: deque[operator.ShareChange] = deque(maxlen=100)
         self.last_id = 0
+        self.config_problem = ""
+        """Why the config file, as it is now, was refused."""
 
         self.tables: defaultdict[str, TableTotals] = defaultdict(TableTotals)
         self.triggers: Counter[tuple[str, str]] = Counter()
@@ -67,6 +70,7 @@ class Journal:
         self._recent_refusals: deque[str] = deque(maxlen=64)
         self.reports = 0
         self.commands = 0
+        self.share_moves = 0
         self.latency = Histogram([0] * (len(LATENCY_BOUNDS) + 1))
 
     def info(self, event: str, **fields: object) -> None:
@@ -106,6 +110,12 @@ class Journal:
         self.info(
             "outcome", id=decision.id, state=decision.state, freed=freed, seconds=round(decision.seconds, 4)
         )
+
+    def shares_changed(self, change: operator.ShareChange) -> None:
+        self.share_changes.append(change)
+        self.share_moves += change.applied
+        shares = {name: move.after for name, move in sorted(change.moves.items())}
+        self.info("shares_moved" if change.applied else "shares_advised", cause=change.cause, shares=shares)
 
     def freed(self, table: str, reason: str, ids: int, row_bytes: int) -> None:
         self.tables[table].evicted_ids[reason] += ids

@@ -65,9 +65,9 @@ class Judge:
     def has_work(self) -> bool:
         return bool(self._due or self._pressed)
 
-    def configure(self, config: Config, target: int | None) -> None:
+    def configure(self, config: Config, target: int | None, weights: Mapping[str, int] | None = None) -> None:
         """Take new settings, or a change in who holds what. None is a target that is not known yet."""
-        self._config, self._target = config, target
+        self._config, self._target, self._weights = config, target, weights
         self._rules: dict[bytes, tuple[Rule, Margin]] = {}
         self.table_count = len(self._catalog.tables)
 
@@ -173,7 +173,7 @@ class Judge:
                     for t, present in zip(tables, self._shards.present.tolist(), strict=True)
                     if present
                 ]
-            rule = Rule(rules, target, victims=self._config.victims)
+            rule = Rule(rules, target, victims=self._config.victims, weights=self._weights)
             self._rules[key] = rule, Margin(rule, [table.name for table in tables])
         return self._rules[key]
 

@@ -14,7 +14,9 @@ from evictd.job.job import Job
 from evictd.job.journal import Journal, Log
 from evictd.job.roster import Roster, Stream
 from evictd_core.division import apportion
+from evictd_core.errors import InputError
 from evictd_core.rule import Reason
+from evictd_core.units import format_size
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -91,15 +93,23 @@ class CoordinatorMachine:
     def reconfigure(self, config: Config) -> None:
         """Raises InputError, and changes nothing, if the config does not fit the tables that are running."""
         check_thresholds(self.job.catalog.tables, config)
+        if config.memory_target not in ("auto", self.config.memory_target):
+            self.check_target(int(config.memory_target))
         self.config = config
         self.job.configure(config, self.overrides)
+
+    def check_target(self, target: int) -> None:
+        """Eviction cannot be undone, and a target that would empty the tables is most likely a slip."""
+        if target * 100 < (held := self.job.roster.bytes):
+            problem = f"a target of {format_size(target)} is under 1% of the {format_size(held)} that the tables hold"
+            raise InputError(f"{problem}; if no unit is missing, use set-target --force")
 
     def override(self, overrides: operator.Overrides) -> None:
         self.overrides = overrides
         self.job.configure(self.config, overrides)
 
-    def evict(self, request: operator.EvictRequest, now: float) -> operator.Decision | None:
-        """An operator's eviction. None if no shard has anything to give."""
+    def evict(self, request: operator.EvictRequest, now: float) -> operator.EvictResponse:
+        """An operator's eviction."""
         job = self.job
         job.advance(now)
         rule, ids = job.judge.rule(), job.judge.totals()
@@ -116,13 +126,15 @@ class CoordinatorMachine:
         if self.config.observe and not request.dry_run:
             raise conflict("the daemon is only observing, and commands nothing")
 
+        shares = rule.shares(ids)
         if request.HasField("keep"):
             keep = apportion(min(request.keep, sum(ids.values())), {t.name: ids[t.name] for t in tables})
         else:
-            keep = rule.trim(tables, ids, rule.shares(ids))
-        orders = []
+            keep = rule.trim(tables, ids, shares)
+        orders, busy = [], False
         for name, limit in keep.items():
             table = job.catalog.by_name[name]
+            busy |= ids[name] > limit and job.commands.is_busy(table)
             orders.append(job.commands.divide(table, limit, np.arange(table.definition.shards), now))
         decision = operator.Decision(
             tbe=tables[0].tbe,
@@ -130,7 +142,19 @@ class CoordinatorMachine:
             cause="an operator asked",
             counts={table.name: ids[table.name] for table in rule.tbes[tables[0].tbe]},
         )
-        return decision if job.judge.decide(decision, orders, now, dry_run=request.dry_run) else None
+        if job.judge.decide(decision, orders, now, dry_run=request.dry_run):
+            return operator.EvictResponse(decision=decision, busy=busy)
+        held = sum(ids[table.name] for table in tables)
+        if any(ids[name] > limit for name, limit in keep.items()):
+            return operator.EvictResponse(
+                why_not="its shards have yet to carry out an earlier command", busy=busy
+            )
+        limit = (
+            request.keep
+            if request.HasField("keep")
+            else sum(rule.keep_limit(t, shares[t.name]) or 0 for t in tables)
+        )
+        return operator.EvictResponse(why_not=f"it holds {held:,} IDs, and may keep {limit:,}")
 
     def remove_rank(self, rank: int, now: float) -> None:
         roster = self.job.roster

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evictd.config import Config
 from evictd_core.division import Counts
 from evictd_core.rule import Rule
 from evictd_core.timing import silence
@@ -31,13 +32,18 @@ class Timing:
         """The least time between two passes over all workers."""
         return self.world_size // 32 * 0.0016
 
-    def pace(self, report_after_ids: int, every_steps: int) -> pb.Pace:
+    @property
+    def stats_interval(self) -> float:
+        return max(1.0, self.world_size / 50)
+
+    def pace(self, report_after_ids: int, config: Config) -> pb.Pace:
         return pb.Pace(
             report_after_ids=report_after_ids,
             min_interval_ms=max(50, self.world_size // 2),
             heartbeat_ms=round(self.heartbeat * 1000),
-            stats_interval_ms=max(1000, self.world_size * 20),
-            every_steps=every_steps,
+            stats_interval_ms=round(self.stats_interval * 1000),
+            every_steps=config.every_steps,
+            wants_scores=config.split == "adaptive" and self.world_size > 1,
         )
 
 

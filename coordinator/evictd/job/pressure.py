@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from evictd.config import Config
 from evictd.job.roster import Host
+from evictd_core.accounting import target_from_hosts
 from evictd_core.footprint import usable
 from evictd_core.units import format_size
 
@@ -24,9 +25,10 @@ def describe_pressure(host: Host, config: Config) -> str:
 
 def automatic_target(hosts: Iterable[Host], config: Config) -> int:
     """The usable DDR that static tables, dense layers and inputs leave, for one replica of the model."""
-    target = 0.0
-    for host in hosts:
-        workers = host.workers.values()
-        left = usable(host.total, config.reserved) - sum(worker.footprint.ddr.total for worker in workers)
-        target += max(0, left) * sum(1 / worker.holding.most_replicas for worker in workers) / len(workers)
-    return int(target)
+    return target_from_hosts(
+        (
+            usable(host.total, config.reserved) - sum(w.footprint.ddr.total for w in host.workers.values()),
+            [w.holding.most_replicas for w in host.workers.values()],
+        )
+        for host in hosts
+    )

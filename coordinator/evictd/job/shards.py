@@ -4,11 +4,14 @@ A report then costs a few array operations however many workers there are, and a
 table. Copies of a row shard share one cell, which is how an ID comes to be counted once.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from evictd.job.catalog import Holding, Index, Table
 from evictd_core.division import Counts
+from evictd_core.summaries import SCORE_POINTS
 
 Mask = NDArray[np.bool_]
 NOBODY = -1
@@ -37,6 +40,8 @@ class Shards:
         """IDs in each table."""
         self.present = np.zeros(0, np.int64)
         """How many row shards of each table some rank holds."""
+        self.scores: dict[int, NDArray[np.float32]] = {}
+        """By table, each shard's score quantiles, or NaN. Only for tables whose workers have sent some."""
         self.live = np.zeros(world_size + 1, np.bool_)
         """By rank. The spare last entry, always False, answers for NOBODY."""
 
@@ -78,6 +83,11 @@ class Shards:
             ids = np.where(step >= steps, ids, self.ids[holding.at])
             self._step[holding.at] = np.maximum(steps, step)
         self._write(holding, ids)
+
+    def record_scores(self, table: Table, shard: int, scores: Sequence[float]) -> None:
+        if table.column not in self.scores:
+            self.scores[table.column] = np.full((table.definition.shards, SCORE_POINTS), np.nan, np.float32)
+        self.scores[table.column][shard] = scores
 
     def holders(self, table: Table) -> NDArray[np.int32]:
         """The ranks that hold the table, indexed [shard, copy]."""

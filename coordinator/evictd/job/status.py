@@ -40,6 +40,8 @@ def snapshot(job: Job, now: float, limit: int = 0) -> operator.GetStatusResponse
         },
         exhausted=job.exhausted,
         host_count=len(hosts),
+        saving_from_more_memory=job.tuner.saving_from_more_memory,
+        saving_from_advice=job.tuner.saving_from_advice,
     )
     rule = job.judge.rule()
     _add_tables(status, job, rule)
@@ -83,16 +85,18 @@ def _add_tables(status: operator.GetStatusResponse, job: Job, rule: Rule) -> Non
         status.bytes += entry.bytes
         if not judged.evictable:
             continue
-        entry.trigger_count = judged.trigger_count or 0
+        if advice := job.tuner.advice.get(name):
+            entry.advice.CopyFrom(advice)
+        entry.trigger_count = rule.trigger_counts.get(name, 0)
         entry.keep_limit = rule.keep_limit(judged, entry.share) or 0
         trigger, _, per_rank = table.thresholds(job.config)
-        if trigger and (per_rank or job.config.scope == "rank"):
+        if trigger and entry.trigger_count and (per_rank or job.config.scope == "rank"):
             entry.trigger_count_per_rank = trigger
         tbe = status.tbes[definition.tbe]
         tbe.ids += entry.ids
         tbe.bytes += entry.bytes
         tbe.share += entry.share
-        tbe.trigger_count += rule.trigger_counts.get(name, 0)
+        tbe.trigger_count += entry.trigger_count
 
 
 def _describe_worker(entry: operator.WorkerStatus, job: Job, worker: Worker, now: float) -> None:
@@ -130,6 +134,10 @@ def _describe_tier(
 
 def _warnings(job: Job, rule: Rule, status: operator.GetStatusResponse) -> list[str]:
     roster, warnings = job.roster, []
+    if job.journal.config_problem:
+        warnings.append(
+            f"The changed config was refused, and the old one holds: {job.journal.config_problem}."
+        )
     if job.exhausted:
         warnings.append("Tables that are not evictable leave nothing of the target: no new ID is admitted.")
     if status.ranks["silent"]:

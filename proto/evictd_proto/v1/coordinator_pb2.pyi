@@ -160,7 +160,7 @@ class HostMemory(_message.Message):
     def __init__(self, total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ...) -> None: ...
 
 class TableStats(_message.Message):
-    __slots__ = ("table", "lookups", "misses", "turned_away", "returns", "age_buckets", "age_sum")
+    __slots__ = ("table", "lookups", "misses", "turned_away", "returns", "age_buckets", "age_sum", "miss_curve", "scores")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LOOKUPS_FIELD_NUMBER: _ClassVar[int]
     MISSES_FIELD_NUMBER: _ClassVar[int]
@@ -168,6 +168,8 @@ class TableStats(_message.Message):
     RETURNS_FIELD_NUMBER: _ClassVar[int]
     AGE_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     AGE_SUM_FIELD_NUMBER: _ClassVar[int]
+    MISS_CURVE_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     table: int
     lookups: int
     misses: int
@@ -175,7 +177,19 @@ class TableStats(_message.Message):
     returns: int
     age_buckets: _containers.RepeatedScalarFieldContainer[int]
     age_sum: int
-    def __init__(self, table: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., age_buckets: _Optional[_Iterable[int]] = ..., age_sum: _Optional[int] = ...) -> None: ...
+    miss_curve: MissCurve
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, table: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., age_buckets: _Optional[_Iterable[int]] = ..., age_sum: _Optional[int] = ..., miss_curve: _Optional[_Union[MissCurve, _Mapping]] = ..., scores: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class MissCurve(_message.Message):
+    __slots__ = ("steps", "rows", "hits")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    rows: _containers.RepeatedScalarFieldContainer[float]
+    hits: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, steps: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., hits: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("serial", "allowance_bytes", "refused", "unlimited")
@@ -190,18 +204,20 @@ class Grant(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps")
+    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores")
     REPORT_AFTER_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
     STATS_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
     EVERY_STEPS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_SCORES_FIELD_NUMBER: _ClassVar[int]
     report_after_ids: int
     min_interval_ms: int
     heartbeat_ms: int
     stats_interval_ms: int
     every_steps: int
-    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ...) -> None: ...
+    wants_scores: bool
+    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ..., wants_scores: bool = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "tables", "keep_ids")

@@ -12,7 +12,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count")
+    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,8 @@ class GetStatusResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     EXHAUSTED_FIELD_NUMBER: _ClassVar[int]
     HOST_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SAVING_FROM_MORE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SAVING_FROM_ADVICE_FIELD_NUMBER: _ClassVar[int]
     version: str
     job: str
     memory_target: int
@@ -74,7 +76,9 @@ class GetStatusResponse(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     exhausted: bool
     host_count: int
-    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ...) -> None: ...
+    saving_from_more_memory: float
+    saving_from_advice: float
+    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ...) -> None: ...
 
 class Overrides(_message.Message):
     __slots__ = ("memory_target", "paused")
@@ -97,7 +101,7 @@ class TbeStatus(_message.Message):
     def __init__(self, ids: _Optional[int] = ..., trigger_count: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ...) -> None: ...
 
 class TableStatus(_message.Message):
-    __slots__ = ("tbe", "ids", "bytes", "share", "trigger_count", "keep_limit", "trigger_count_per_rank", "row_bytes", "shards", "blocks", "replicas", "evictable", "evicted", "evicted_bytes", "lookups", "misses", "turned_away", "returns")
+    __slots__ = ("tbe", "ids", "bytes", "share", "trigger_count", "keep_limit", "trigger_count_per_rank", "row_bytes", "shards", "blocks", "replicas", "evictable", "evicted", "evicted_bytes", "lookups", "misses", "turned_away", "returns", "advice")
     TBE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +120,7 @@ class TableStatus(_message.Message):
     MISSES_FIELD_NUMBER: _ClassVar[int]
     TURNED_AWAY_FIELD_NUMBER: _ClassVar[int]
     RETURNS_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
     tbe: str
     ids: int
     bytes: int
@@ -134,7 +139,18 @@ class TableStatus(_message.Message):
     misses: int
     turned_away: int
     returns: int
-    def __init__(self, tbe: _Optional[str] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_limit: _Optional[int] = ..., trigger_count_per_rank: _Optional[int] = ..., row_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., blocks: _Optional[int] = ..., replicas: _Optional[int] = ..., evictable: bool = ..., evicted: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ...) -> None: ...
+    advice: Advice
+    def __init__(self, tbe: _Optional[str] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_limit: _Optional[int] = ..., trigger_count_per_rank: _Optional[int] = ..., row_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., blocks: _Optional[int] = ..., replicas: _Optional[int] = ..., evictable: bool = ..., evicted: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
+
+class Advice(_message.Message):
+    __slots__ = ("share", "saving_from_more_memory", "byte_value")
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    SAVING_FROM_MORE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    BYTE_VALUE_FIELD_NUMBER: _ClassVar[int]
+    share: int
+    saving_from_more_memory: float
+    byte_value: float
+    def __init__(self, share: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., byte_value: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("rank", "host", "state", "seconds_since_report", "step", "ids", "bytes", "charged_bytes", "allowance_bytes", "full", "memory")
@@ -215,10 +231,41 @@ class GetHistoryRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ..., table: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class GetHistoryResponse(_message.Message):
-    __slots__ = ("decisions",)
+    __slots__ = ("decisions", "share_changes")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_CHANGES_FIELD_NUMBER: _ClassVar[int]
     decisions: _containers.RepeatedCompositeFieldContainer[Decision]
-    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ...) -> None: ...
+    share_changes: _containers.RepeatedCompositeFieldContainer[ShareChange]
+    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ..., share_changes: _Optional[_Iterable[_Union[ShareChange, _Mapping]]] = ...) -> None: ...
+
+class ShareChange(_message.Message):
+    __slots__ = ("time", "applied", "cause", "moves", "saving_from_more_memory")
+    class MovesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ShareMove
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ShareMove, _Mapping]] = ...) -> None: ...
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    SAVING_FROM_MORE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    time: float
+    applied: bool
+    cause: str
+    moves: _containers.MessageMap[str, ShareMove]
+    saving_from_more_memory: float
+    def __init__(self, time: _Optional[float] = ..., applied: bool = ..., cause: _Optional[str] = ..., moves: _Optional[_Mapping[str, ShareMove]] = ..., saving_from_more_memory: _Optional[float] = ...) -> None: ...
+
+class ShareMove(_message.Message):
+    __slots__ = ("before", "after")
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    before: int
+    after: int
+    def __init__(self, before: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("id", "time", "tbe", "reasons", "cause", "counts", "victims", "state", "seconds", "error")
@@ -281,10 +328,14 @@ class EvictRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., tbe: _Optional[str] = ..., keep: _Optional[int] = ..., dry_run: bool = ...) -> None: ...
 
 class EvictResponse(_message.Message):
-    __slots__ = ("decision",)
+    __slots__ = ("decision", "why_not", "busy")
     DECISION_FIELD_NUMBER: _ClassVar[int]
+    WHY_NOT_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
     decision: Decision
-    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
+    why_not: str
+    busy: bool
+    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ..., why_not: _Optional[str] = ..., busy: bool = ...) -> None: ...
 
 class SetPausedRequest(_message.Message):
     __slots__ = ("paused",)
@@ -299,10 +350,12 @@ class SetPausedResponse(_message.Message):
     def __init__(self, stored: bool = ...) -> None: ...
 
 class SetTargetRequest(_message.Message):
-    __slots__ = ("memory_target",)
+    __slots__ = ("memory_target", "force")
     MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     memory_target: int
-    def __init__(self, memory_target: _Optional[int] = ...) -> None: ...
+    force: bool
+    def __init__(self, memory_target: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class SetTargetResponse(_message.Message):
     __slots__ = ("stored",)

@@ -73,7 +73,7 @@ class Agent:
         )
         limit = None if offline_limit is None else parse_size(offline_limit)
         self._machine = WorkerMachine(declaration, self._stores.counts(), offline_limit=limit)
-        self._machine.take_stats(self._stores.stats(), time.monotonic())
+        self._machine.take_stats(self._stores.measures(), time.monotonic())
         credentials = credentials or Credentials.from_environment()
         credentials.check()
         address = address or os.environ.get("EVICTD_ADDRESS") or DEFAULT_ADDRESS
@@ -116,9 +116,9 @@ class Agent:
         atexit.unregister(self.close)
         try:
             self._stores.set_gate(None)
-            stats = self._stores.stats()
+            measures = self._stores.measures()
             with self._connection.lock:
-                self._machine.take_stats(stats, time.monotonic())
+                self._machine.take_stats(measures, time.monotonic())
         finally:
             self._connection.close()
 

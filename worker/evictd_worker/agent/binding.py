@@ -9,7 +9,8 @@ from dataclasses import replace
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement, TableSpec, TableStats
 from evictd_worker.agent.machine import Agree, Step, WorkerMachine
-from evictd_worker.stores import EvictingStore, Gate, GatedStore, MeasuredStore, Store
+from evictd_worker.agent.stats import Measures
+from evictd_worker.stores import EvictingStore, Gate, GatedStore, MeasuredStore, Store, TrackingStore
 
 log = logging.getLogger("evictd")
 
@@ -40,6 +41,7 @@ class Stores:
         order = list(self.tbes)
         self._stores.sort(key=lambda entry: order.index(entry[0].name))
         self._measured = [store for store in stores if isinstance(store, MeasuredStore)]
+        self._tracking = [store for store in stores if isinstance(store, TrackingStore)]
 
     def counts(self) -> list[int]:
         ids = array("Q")  # it takes nothing but integers of 0 or more
@@ -54,6 +56,13 @@ class Stores:
 
     def stats(self) -> dict[str, TableStats]:
         return {name: stats for store in self._measured for name, stats in store.stats().items()}
+
+    def measures(self, *, with_scores: bool = False) -> Measures:
+        curves = {name: curve for store in self._tracking for name, curve in store.miss_curves().items()}
+        scores = {
+            name: q for store in self._tracking if with_scores for name, q in store.score_quantiles().items()
+        }
+        return Measures(self.stats(), curves, scores)
 
     def set_gate(self, gate: Gate | None) -> None:
         for store, _ in self._stores:
@@ -90,9 +99,9 @@ class Stores:
         if rest:
             self.run(rest, agree, lock)
         if machine.wants_stats(now):
-            stats = self.stats()
+            measures = self.measures(with_scores=machine.wants_scores)
             with lock:
-                machine.take_stats(stats, now)
+                machine.take_stats(measures, now)
 
     def run(
         self, step: Step, agree: Callable[[Agree], list[int]] | None, lock: AbstractContextManager[object]

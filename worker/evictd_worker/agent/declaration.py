@@ -7,7 +7,7 @@ from functools import cached_property
 from evictd_core.errors import InputError
 from evictd_core.footprint import Footprint, TierUse
 from evictd_core.rule import Rule, TableRule
-from evictd_core.tables import TableSpec, TableStats, check_name
+from evictd_core.tables import TableSpec, check_name
 from evictd_proto.channel import PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
 
@@ -82,14 +82,6 @@ class Declaration:
                     )
                     rules.append(TableRule(name=spec.name, tbe=tbe, trigger_count=trigger, keep_count=keep))
         return Rule(rules, None)
-
-
-def stats_since(table: int, now: TableStats, before: TableStats) -> pb.TableStats:
-    """Totals that fell, as when a table was replaced, count as no change."""
-    ages = [max(0, a - b) for a, b in zip(now.age_buckets, before.age_buckets, strict=True)]
-    counters = ("lookups", "misses", "turned_away", "returns", "age_sum")
-    changes = {name: max(0, getattr(now, name) - getattr(before, name)) for name in counters}
-    return pb.TableStats(table=table, age_buckets=ages if any(ages) else (), **changes)
 
 
 def _table(spec: TableSpec) -> pb.Table:

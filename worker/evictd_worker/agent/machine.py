@@ -8,17 +8,17 @@ Reports carry the counts as of the last finished step, never those of a step und
 """
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from operator import sub
 from typing import Any, NamedTuple
 
 from evictd_core.division import cut
-from evictd_core.tables import TableStats
 from evictd_core.timing import silence
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent.allowance import UNLIMITED, Allowance, Pool
-from evictd_worker.agent.declaration import Declaration, stats_since
+from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.evictions import LOCAL, Evictions, Outcome
+from evictd_worker.agent.stats import Measures, Stats
 
 _FIRST_PACE = pb.Pace(report_after_ids=1, min_interval_ms=1000, heartbeat_ms=1000, stats_interval_ms=1000)
 _LEAST_GAP = 0.001
@@ -61,9 +61,7 @@ class WorkerMachine:
         self._ids = list(ids)
         self._evicting = False
         self._full_since = 0.0
-        self._stats: dict[int, TableStats] = {}
-        self._sent_stats: dict[int, TableStats] = {}
-        self._stats_at = -math.inf
+        self._stats = Stats(self._names)
         self._leaving = False
         self._set_pace(_FIRST_PACE)
         self.disconnect()
@@ -158,13 +156,11 @@ class WorkerMachine:
         return None
 
     def wants_stats(self, now: float) -> bool:
-        return now - self._stats_at >= self._stats_interval
+        return self._stats.is_due(now, self._stats_interval)
 
-    def take_stats(self, stats: Mapping[str, TableStats], now: float) -> None:
-        """The first totals given are the baseline."""
-        self._stats = {number: stats[name] for number, name in enumerate(self._names) if name in stats}
-        self._sent_stats = self._sent_stats or self._stats
-        self._stats_at = now
+    def take_stats(self, measures: Measures, now: float) -> None:
+        """Give it the first before training starts."""
+        self._stats.take(measures, now)
 
     def _evict_and_finish(self, ids: list[int], local: dict[int, int]) -> Step:
         try:
@@ -200,6 +196,8 @@ class WorkerMachine:
             if over := {self._names[table]: limit for table, limit in keep.items() if ids[table] > limit}:
                 ids[:], error = yield Evict(over, command_id)
                 self.allowance.recount(ids)
+                if self.wants_scores:
+                    self._stats.taken_at = -math.inf  # the rows that the last scores told of are gone
             for table in keep:
                 freed = max(0, before[table] - ids[table])
                 if freed or error or command_id != LOCAL:
@@ -232,7 +230,7 @@ class WorkerMachine:
     def _set_pace(self, pace: pb.Pace) -> None:
         self._report_after_ids, self._every_steps = pace.report_after_ids, pace.every_steps
         self._min_interval, self._heartbeat = pace.min_interval_ms / 1000, pace.heartbeat_ms / 1000
-        self._stats_interval = pace.stats_interval_ms / 1000
+        self._stats_interval, self.wants_scores = pace.stats_interval_ms / 1000, pace.wants_scores
 
     @property
     def _has_evictions_to_send(self) -> bool:
@@ -263,11 +261,8 @@ class WorkerMachine:
             report.ids.extend(self._ids)
         if self._has_evictions_to_send:
             report.evictions.extend(self._evictions.take_unsent())
-        if self.answered and self._stats is not self._sent_stats:
-            for table, stats in self._stats.items():
-                if stats != (before := self._sent_stats.get(table, TableStats())):
-                    report.stats.append(stats_since(table, stats, before))
-            self._sent_stats = self._stats
+        if self.answered:
+            self._stats.fill(report)
         self._sent_ids, self._sent_at, self._sent_limit = self._ids, now, allowance.limit
         self._sent_room = max(0, allowance.granted - allowance.held)
         self._urgent = self._worth_reporting = False

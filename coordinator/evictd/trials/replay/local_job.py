@@ -24,7 +24,7 @@ class LocalJob:
         self.declaration = Declaration(tbes=self.stores.tbes, incarnation="replay", job=config.job or "")
         self._worker = WorkerMachine(self.declaration, self.stores.counts())
         self._job = InMemoryJob(config)
-        self._worker.take_stats(self.stores.stats(), self._job.now)
+        self._worker.take_stats(self.stores.measures(), self._job.now)
         self._job.attach(self._worker)
         self._job.exchange()
         self.stores.set_gate(self._worker)

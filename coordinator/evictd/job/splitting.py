@@ -1,0 +1,74 @@
+"""The arithmetic of adaptive shares: the split of some bytes over miss curves that has the most hits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+_HALVINGS = 16
+
+
+@dataclass(frozen=True)
+class Curves:
+    """For each table, the hits that it would have at rising shares. Both arrays are indexed [table, point]."""
+
+    shares: Floats
+    hits: Floats
+
+    def at(self, shares: Floats) -> Floats:
+        """Each table's hits at its own share, or at each in its own row of shares."""
+        return np.array([np.interp(*table) for table in zip(shares, self.shares, self.hits, strict=True)])
+
+    def best_split(self, total: float, floors: Floats, caps: Floats, tries: int = 2) -> Floats:
+        """Put a price on a byte, and let each table buy the share that profits it most.
+
+        The price at which they buy `total` gives the best split. Each table looks along its whole curve, so
+        one whose hits all come at once, past a flat stretch, still gets there.
+        """
+        offers = np.clip(np.column_stack([floors, self.shares]), floors[:, None], caps[:, None])
+        hits, tables = self.at(offers), np.arange(len(offers))
+
+        def bought(price: float) -> Floats:
+            chosen: Floats = offers[tables, (hits - price * offers).argmax(axis=1)]
+            return chosen
+
+        dear = float(hits.max()) + 1
+        cheap = dear / total * 1e-9
+        if bought(cheap).sum() <= total:
+            return fit(
+                bought(cheap), total, floors, caps
+            )  # all that is worth keeping fits, with room to spare
+        for _ in range(_HALVINGS):
+            price = (cheap * dear) ** 0.5
+            cheap, dear = (price, dear) if bought(price).sum() > total else (cheap, price)
+        less, more = bought(dear), bought(cheap)
+        between = less + (more - less) * max(0, total - less.sum()) / max(1, more.sum() - less.sum())
+        candidates = [fit(between, total, floors, caps)]
+        # If the table at the margin stands before a cliff, part of the way is no use: try all of it, and none.
+        marginal = tables == (more - less).argmax()
+        low, reached, high = (
+            np.interp(s[marginal], self.shares[marginal][0], self.hits[marginal][0])
+            for s in (less, between, more)
+        )
+        in_line = low + (high - low) * (between - less)[marginal] / np.maximum((more - less)[marginal], 1)
+        if tries and (in_line - reached > 0.05 * (high - low)).all():
+            for bounds in (
+                (floors, np.where(marginal, less, caps)),
+                (np.where(marginal, more, floors), caps),
+            ):
+                if bounds[0].sum() <= total <= bounds[1].sum():
+                    candidates.append(self.best_split(total, *bounds, tries - 1))
+        return max(candidates, key=lambda split: self.at(split).sum())
+
+
+def fit(weights: Floats, total: float, floors: Floats, caps: Floats) -> Floats:
+    """Scale weights to sum to `total`, each within its floor and cap. Bounds that cannot all hold are scaled too."""
+    weights = np.maximum(weights / max(weights.sum(), 1e-9), 1e-7)
+    # As the scale grows, the sum rises in straight lines, which bend where a table leaves its floor or meets its cap.
+    bends = np.concatenate([floors / weights, caps / weights])
+    order = bends.argsort()
+    slopes = np.concatenate([weights, -weights])[order].cumsum()
+    sums = floors.sum() + np.concatenate([[0], (slopes[:-1] * np.diff(bends[order])).cumsum()])
+    shares: Floats = np.clip(weights * np.interp(total, sums, bends[order]), floors, caps)
+    return shares * (total / max(shares.sum(), 1e-9))

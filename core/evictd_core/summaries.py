@@ -1,0 +1,26 @@
+"""What a worker tells of a table so that memory can go where it helps. None of it holds an ID."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_BANDS = 96
+SCORE_POINTS = 32
+SCORE_EDGES = (np.arange(SCORE_POINTS + 1) / SCORE_POINTS) ** 2
+"""Cuts a shard's rows, worst first, into slices. They are thinnest at the end where evictions happen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MissCurve:
+    """One stretch of training, with the table's IDs sorted into bands from the last to be evicted to the first.
+
+    The bands take in IDs that have no row, too. A table with room for the first k bands would have had
+    their hits, and missed every other lookup. A band means the same on every shard.
+    """
+
+    steps: int
+    rows: Sequence[float]
+    """For each band, the IDs in it, summed over the steps."""
+    hits: Sequence[float]
+    """For each band, the lookups of IDs that were in it."""
