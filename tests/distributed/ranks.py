@@ -11,10 +11,13 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import pytest
+import torch
+
+from evictd_worker import DynamicTBE, Table
 
 RANKS_EACH_HOST = 2
-PATIENCE = 90
-"""Seconds for one function, which on a fresh clone includes compiling the tables' kernels."""
+PATIENCE = 120
+"""Seconds for one function."""
 
 
 class Job:
@@ -54,6 +57,7 @@ class Job:
         pytest.fail(message, pytrace=False)
 
     def _start(self):
+        _compile_kernels()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torchrec", "evictd_worker.tables", "torch.distributed.checkpoint"])
         rendezvous = self._folders.mktemp("job") / "rendezvous"
@@ -68,9 +72,15 @@ class Job:
             self._pipes.append(ours)
 
 
-def _serve(rank, world_size, rendezvous, pipe):
-    import torch
+def _compile_kernels():
+    """On a fresh clone, fill the cache once, or each rank would compile the same kernels."""
+    tbe = DynamicTBE("tbe", [Table("user", 4)])
+    for keep in (990, 10):
+        tbe({"user": torch.arange(1000)})["user"].sum().backward()
+        tbe.evict({"user": keep})
 
+
+def _serve(rank, world_size, rendezvous, pipe):
     each_host = RANKS_EACH_HOST if world_size % RANKS_EACH_HOST == 0 else world_size
     launcher = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": each_host}
     launcher |= {"LOCAL_RANK": rank % each_host, "GROUP_RANK": rank // each_host, "GLOO_SOCKET_IFNAME": "lo"}

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -164,9 +165,7 @@ class DynamicCollection:
                 continue
             by_host = getattr(sharding, "_grouped_embedding_configs_per_node", None)
             spans, start = [], 0
-            for group in (
-                group for groups in by_host or [sharding._grouped_embedding_configs] for group in groups
-            ):
+            for group in chain(*by_host) if by_host else sharding._grouped_embedding_configs:
                 if _is_dynamic(group):
                     spans.append((start, start + group.num_features()))
                 start += group.num_features()
