@@ -278,7 +278,9 @@ def restored_table_wise(path):
 def test_no_row_is_lost_when_one_of_four_ranks_restores_most_of_the_target(jobs, tmp_path):
     jobs[4].run(save_hundred, tmp_path)
     with (
-        Daemon("--memory-target", int(100 * models.ROW_BYTES / 0.7)) as daemon,
+        Daemon(
+            "--memory-target", int((100 * models.SPEC.row_bytes + models.SPEC.fixed_bytes) / 0.7)
+        ) as daemon,
         training(jobs[4], daemon.address, restored_table_wise, tmp_path),
     ):
         held = jobs[4].run(trainer.train_on, {"user": [[0, 1]]})

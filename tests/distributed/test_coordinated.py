@@ -71,7 +71,7 @@ def test_ids_count_once_and_copies_agree_through_faults(jobs, kind):
 
 def test_patterned_ids_are_not_evicted_while_the_job_has_room(jobs):
     bags = {"user": [list(range(0, 4000, 4))]}
-    with Daemon("--memory-target", 1100 * models.ROW_BYTES) as daemon:
+    with Daemon("--memory-target", 1100 * models.SPEC.row_bytes + 4 * models.SPEC.fixed_bytes) as daemon:
         with training(jobs[4], daemon.address, torchrec_model, "row_wise", tables=["user"]):
             wait_until(lambda: totals(jobs[4].run(train_on, bags))["user"][0] == 1000, "all IDs to have rows")
             assert settle(jobs[4], daemon)["user"][0] == 1000

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from evictd_core.accounting import SHARDING_TYPES
 from evictd_worker import Table
+from evictd_worker.stores import TrackingStore
 from evictd_worker.torchrec import dynamic_stores
 from tests.distributed import models
 from tests.distributed.models import DIM, DYNAMIC, assert_parts_of, sharded, train_both, unsharded
@@ -142,3 +143,15 @@ def evict_by_norm(kind):
 @pytest.mark.parametrize("kind", ["column_wise", "data_parallel"])
 def test_copies_evict_by_the_norm_of_the_whole_row(jobs, kind):
     jobs[4].run(evict_by_norm, kind)
+
+
+def tracked():
+    model = sharded(["row_wise", "column_wise", "data_parallel"])
+    train_both(model, unsharded(), 2)
+    (store,) = dynamic_stores(model)
+    assert isinstance(store, TrackingStore)
+    return {name: curve.steps for name, curve in store.miss_curves().items()}, set(store.score_quantiles())
+
+
+def test_the_store_passes_on_what_the_adaptive_split_needs(jobs):
+    assert jobs[2].run(tracked) == [(dict.fromkeys(DYNAMIC, 2), set(DYNAMIC))] * 2

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from evictd_core.errors import InputError
+from evictd_core.summaries import MissCurve
 from evictd_core.tables import TableSpec, TableStats
 from evictd_worker.distributed.rows import row_shard
 from evictd_worker.stores import Gate
@@ -68,6 +69,12 @@ class CollectionStore(torch.nn.Module):
 
     def stats(self) -> dict[str, TableStats]:
         return {table: stats for tbe in self._tbes for table, stats in tbe.stats().items()}
+
+    def miss_curves(self) -> dict[str, MissCurve]:
+        return {table: curve for tbe in self._tbes for table, curve in tbe.miss_curves().items()}
+
+    def score_quantiles(self) -> dict[str, list[float]]:
+        return {table: scores for tbe in self._tbes for table, scores in tbe.score_quantiles().items()}
 
     def set_gate(self, gate: Gate | None) -> None:
         for tbe in self._tbes:
