@@ -98,16 +98,16 @@ def test_a_region_grows_even_while_someone_holds_a_view():
     assert region.array[:3].tolist() == view.tolist() == [1, 2, 3]
 
 
-def own_memory(_):
-    return resident()
+def anonymous_memory(_=None):
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 @linux
 def test_dataloader_workers_do_not_inherit_the_rows():
     tbe = filled(100_000)
-    (in_worker,) = DataLoader([0], num_workers=1, collate_fn=own_memory, multiprocessing_context="fork")
-    anonymous = resident() - psutil.Process().memory_info().shared
-    assert in_worker < anonymous - tbe.nbytes / 2
+    (in_worker,) = DataLoader([0], num_workers=1, collate_fn=anonymous_memory, multiprocessing_context="fork")
+    assert in_worker < anonymous_memory() - tbe.nbytes / 2
     assert look(tbe, 5).all()
 
 

@@ -1,5 +1,6 @@
 """Arrays that grow without being copied, and give their tail back to the operating system."""
 
+import ctypes
 import mmap
 import sys
 from contextlib import suppress
@@ -20,6 +21,12 @@ _FIRST_RESERVATION = _HUGE_PAGE if _LINUX else 64 << 30
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def trim_heap() -> None:
+    """Have glibc give back the freed memory that it keeps for later. Other allocators see to it themselves."""
+    if _LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Region:

@@ -21,12 +21,15 @@ from evictd_worker.tables.index import ABSENT
 from evictd_worker.tables.inputs import Call, Feature, Input, integers
 from evictd_worker.tables.jit import Array
 from evictd_worker.tables.ledger import Batch, Ledger, SumOverBlocks
+from evictd_worker.tables.memory import trim_heap
 from evictd_worker.tables.optimizers import FusedOptimizer, Method, Rule, state_width
 from evictd_worker.tables.sealing import HEADER, check_same, seal, unseal
 from evictd_worker.tables.serving import Exporter
 from evictd_worker.tables.snapshots import Tensors
 
 _KIND = "checkpoint"
+_LARGE_EVICTION = 1 << 18
+"""From this many rows up, an eviction's scratch arrays are too large to leave with the allocator."""
 
 
 class DynamicTBE(TableGroup):
@@ -116,7 +119,10 @@ class DynamicTBE(TableGroup):
             check_integer(f"table {self._known(name)!r}", "the count to keep", count, 0)
         with self._access():
             named = ((name, ledger) for name, ledger in self._ledgers.items() if name in keep)
-            return {name: ledger.evict(int(keep[name]), self.sum_over_blocks) for name, ledger in named}
+            freed = {name: ledger.evict(int(keep[name]), self.sum_over_blocks) for name, ledger in named}
+        if any(count >= _LARGE_EVICTION for count in freed.values()):
+            trim_heap()
+        return freed
 
     # Lookups.
 
