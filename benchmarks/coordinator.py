@@ -47,7 +47,8 @@ async def cost_of_reports(size):
 
 async def reports():
     print(
-        "workers  CPU for a report, us: evictd  bare  ratio (target 1.5)  KiB for a worker: evictd  bare  ratio (target 2)"
+        "workers  CPU for a report, us: evictd  bare  ratio (target 1.5)"
+        "  KiB for a worker: evictd  bare  ratio (target 2)"
     )
     for size in (64, 512, 4096):
         cpu, memory = await cost_of_reports(size)
@@ -110,9 +111,8 @@ async def commands():
                 times[kind].append(await one_round(targets[kind], fleets[kind]))
     first = [round_[0] for round_ in times["evictd"]]
     print(f"{COMMANDED} workers, all {TABLES} tables evicted, a scrape under way, {ROUNDS} rounds")
-    print(
-        f"first command arrives: median {statistics.median(first):.0f} ms, p99 {statistics.quantiles(first, n=100, method='inclusive')[-1]:.0f} ms (target 50)"
-    )
+    p99 = statistics.quantiles(first, n=100, method="inclusive")[-1]
+    print(f"first command arrives: median {statistics.median(first):.0f} ms, p99 {p99:.0f} ms (target 50)")
     for column, what in ((1, "all have arrived"), (2, "server CPU until then")):
         ours, bare = (statistics.median(round_[column] for round_ in times[kind]) for kind in times)
         print(

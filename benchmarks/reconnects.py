@@ -44,9 +44,8 @@ async def main(total):
             sizes.append(target.process.memory_info().rss)
             target.daemon.lines.clear()
             print(f"{total * tenth // 10:>9,} reconnects: {sizes[-1] / 2**20:.1f} MiB", flush=True)
-        print(
-            f"last over first: {sizes[-1] / sizes[0]:.3f} (target: flat); refused: {target.daemon.metric('evictd_refused_streams_total'):,.0f}"
-        )
+        refused = target.daemon.metric("evictd_refused_streams_total")
+        print(f"last over first: {sizes[-1] / sizes[0]:.3f} (target: flat); refused: {refused:,.0f}")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,8 @@ async def main():
             assert time.monotonic() - began < 180, "not every worker got an allowance"
             await asyncio.sleep(0.5)
         print(
-            f"{WORKERS:,} workers have allowances after {time.monotonic() - began:.0f} s, for {cpu_seconds(target):.0f} s of the daemon's CPU"
+            f"{WORKERS:,} workers have allowances after {time.monotonic() - began:.0f} s, "
+            f"for {cpu_seconds(target):.0f} s of the daemon's CPU"
         )
         await train(workers, 10, 0)
 
@@ -113,13 +114,16 @@ async def main():
             await train(workers, PHASE, growth)
             seconds, cpu = time.monotonic() - began, cpu_seconds(target) - cpu
             print(
-                f"{phase}: {cpu / seconds:.0%} of one core, {(daemon.metric('evictd_reports_total') - reports) / seconds:,.0f} reports/s, "
-                f"{daemon.metric('evictd_workers', state='live'):,.0f} live, {sum(w.streams for w in workers) - streams} reconnects",
+                f"{phase}: {cpu / seconds:.0%} of one core, "
+                f"{(daemon.metric('evictd_reports_total') - reports) / seconds:,.0f} reports/s, "
+                f"{daemon.metric('evictd_workers', state='live'):,.0f} live, "
+                f"{sum(w.streams for w in workers) - streams} reconnects",
                 flush=True,
             )
         for decision in daemon.history():
             print(
-                f"decision {decision.id} ({decision.reasons[0]}): {decision.state} in {decision.seconds:.1f} s, with steps of {STEP:.0f} s"
+                f"decision {decision.id} ({decision.reasons[0]}): "
+                f"{decision.state} in {decision.seconds:.1f} s, with steps of {STEP:.0f} s"
             )
         print(f"the daemon's resident memory: {target.process.memory_info().rss / 2**20:.0f} MiB")
         for task in tasks:

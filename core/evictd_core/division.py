@@ -48,7 +48,7 @@ def divide_by_cutoff(keep: int, held: Counts, scores: NDArray[np.float32]) -> Co
         return held.copy()
     slices = held[:, None] * np.diff(SCORE_EDGES)
     order = scores.argsort(axis=None)
-    crossing = np.searchsorted(slices.take(order).cumsum(), surplus)
+    crossing = int(np.searchsorted(slices.take(order).cumsum(), surplus))
     cutoff = scores.flat[order[min(crossing, len(order) - 1)]]
     below, tied = (slices.sum(axis=1, where=chosen) for chosen in (scores < cutoff, scores == cutoff))
     lost = below + tied * (surplus - below.sum()) / max(tied.sum(), 1e-9)

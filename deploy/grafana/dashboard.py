@@ -214,7 +214,8 @@ def advice() -> list[Panel]:
         ),
         graph(
             "What a byte is worth",
-            "The misses that one more byte saves in a table, over the job's average. Bytes move from below the line to above it.",
+            "The misses that one more byte saves in a table, over the job's average. "
+            "Bytes move from below the line to above it.",
             units.Short,
             Query(top(gauge("table_byte_value_ratio", TABLE, "table")), "{{table}}"),
             span=6,

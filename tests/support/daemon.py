@@ -27,16 +27,16 @@ def evictd(*arguments, env=None, **options):
 class Daemon:
     """Use it as `with Daemon("--memory-target", "1MiB") as daemon`. Noise or an error in its log fails the test."""
 
-    def __init__(self, *arguments, listen="127.0.0.1:0", env=None, credentials=None):
+    def __init__(self, *arguments, listen="127.0.0.1:0", env=None, credentials=None, command=EVICTD):
         self._arguments, self._env, self._credentials = list(map(str, arguments)), env or {}, credentials
-        self.address = listen
+        self._command, self.address = command, listen
         self.lines = []
         self.start()
 
     def start(self):
         """Also restarts it, at the same address."""
         ports = ["--listen", self.address, "--metrics-listen", "127.0.0.1:0"]
-        command = [*EVICTD, "serve", *ports, *self._arguments]
+        command = [*self._command, "serve", *ports, *self._arguments]
         starts = len(self.events("listening"))
         self.process = subprocess.Popen(
             command, stderr=subprocess.PIPE, text=True, env=os.environ | self._env

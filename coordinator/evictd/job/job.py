@@ -81,9 +81,11 @@ class Job:
         if worker and not (worker.incarnation == hello.incarnation and worker.holding.same_as(holding)):
             self.remove(worker, now)
             worker = None
+        brings_tables = False
         if worker is None:
             self.catalog.add(declarations)
             self.shards.make_room(len(self.catalog.tables))
+            brings_tables = not self.shards.present[holding.columns].all()
             self.shards.seat(hello.rank, holding)
             worker = self.roster.add(hello, holding)
             self.judge.partial_tbes.update(tbe.name for tbe in hello.tbes if tbe.partial)
@@ -97,18 +99,12 @@ class Job:
         if was_missing:
             self.tuner.note_brought(self.shards.totals.copy())
         self.allowances.join(worker, hello.report, was_missing=was_missing)
-        if self._changed and self.judge.table_count != len(self.catalog.tables):
+        if brings_tables:
             self._refresh()  # other changes can wait for `advance`, which spares a storm of hellos much work
         stream.pace = self.judge.note(worker)
         stream.has_commands = bool(self.commands.pending)
         self._wake(stream)
-        event = (
-            "worker_joined"
-            if earlier is None
-            else "worker_returned"
-            if earlier is worker
-            else "worker_replaced"
-        )
+        event = {None: "worker_joined", worker: "worker_returned"}.get(earlier, "worker_replaced")
         self.journal.info(event, rank=worker.rank, host=worker.host.name, bytes=worker.bytes)
 
     def report(self, stream: Stream, worker: Worker, report: pb.Report, now: float) -> None:

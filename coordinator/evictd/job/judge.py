@@ -69,7 +69,6 @@ class Judge:
         """Take new settings, or a change in who holds what. None is a target that is not known yet."""
         self._config, self._target, self._weights = config, target, weights
         self._rules: dict[bytes, tuple[Rule, Margin]] = {}
-        self.table_count = len(self._catalog.tables)
 
     def join(self, worker: Worker, *, replaces: bool) -> None:
         step_round = worker.step // (self._config.every_steps or 1)

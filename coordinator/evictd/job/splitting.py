@@ -53,12 +53,12 @@ class Curves:
         )
         in_line = low + (high - low) * (between - less)[marginal] / np.maximum((more - less)[marginal], 1)
         if tries and (in_line - reached > 0.05 * (high - low)).all():
-            for bounds in (
+            for least, most in (
                 (floors, np.where(marginal, less, caps)),
                 (np.where(marginal, more, floors), caps),
             ):
-                if bounds[0].sum() <= total <= bounds[1].sum():
-                    candidates.append(self.best_split(total, *bounds, tries - 1))
+                if least.sum() <= total <= most.sum():
+                    candidates.append(self.best_split(total, least, most, tries - 1))
         return max(candidates, key=lambda split: self.at(split).sum())
 
 

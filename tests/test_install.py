@@ -1,0 +1,74 @@
+"""Installed as a user would, in a new environment outside the checkout. pip fetches the dependencies."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.programs import ROOT, missing
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "env")
+        self.evictd = [folder / "env/bin/evictd"]
+
+    def run(self, *command, check=True):
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        result = subprocess.run(
+            command, cwd=self.folder, env=clean, capture_output=True, text=True, timeout=280
+        )
+        assert not (check and result.returncode), result.stderr
+        return result
+
+    def pip(self, *arguments):
+        return self.run(sys.executable, "-m", "pip", "--python", self.folder / "env/bin/python", *arguments)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_bare_it_serves_and_with_the_extra_it_trains(source, tmp_path):
+    user = Environment(tmp_path)
+    if source == "wheel":
+        user.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", ROOT)
+        url = next(tmp_path.glob("evictd-*.whl")).as_uri()
+    elif (ROOT / ".git").exists():
+        url = f"git+{ROOT.as_uri()}"
+    else:
+        missing("the git repository", "run the tests in a clone")
+    user.pip("install", "--no-compile", f"evictd @ {url}")
+    assert "torch" not in user.pip("list").stdout
+
+    explained = user.run(
+        *user.evictd, "explain", ROOT / "examples/evictd.toml", "--count", "table1=501", "--json"
+    )
+    assert json.loads(explained.stdout)["evict"] == {"table1": 270}
+    with Daemon("--memory-target", "1MiB", command=user.evictd) as daemon:
+        assert "1.0 MiB" in user.run(*user.evictd, "status", "--address", daemon.address).stdout
+    (advice,) = user.run(*user.evictd, "demo", check=False).stderr.splitlines()
+    assert "[worker]" in advice
+
+    # Lend it this environment's packages, so that pip finds torch and need not download it.
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "lent.pth").write_text(sysconfig.get_path("purelib"))
+    user.pip("install", "--no-compile", f"evictd[worker] @ {url}")
+    ratings = "".join(f"{n % 50},{n * 7919 % 3000},{n % 5}\n" for n in range(6000))
+    (tmp_path / "log.csv").write_text("user,item,rating\n" + ratings)
+    flags = (
+        "--data",
+        "log.csv",
+        "--id-columns",
+        "user,item",
+        "--label-column",
+        "rating",
+        "--memory-target",
+        "128KiB",
+    )
+    result = json.loads(user.run(*user.evictd, "demo", *flags, "--json").stdout)
+    assert (result["events"], result["evicted_ids"] > 0) == (6000, True)
+    assert list(site.glob("evictd_worker/tables/__pycache__/*.nbi")), "the installed code did not run"
