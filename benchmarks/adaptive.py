@@ -134,20 +134,18 @@ def main():
             print(
                 f"{name} at {part:.0%}: best fixed split {np.round(best, 3)}; MCH misses {mch / trial.lookups:.3f}"
             )
+            print("  start            fixed  adaptive  over its start  over the best   over MCH")
             print(
-                "  start            fixed  adaptive  over its start  over best, all  over best, 2nd half  over MCH"
+                f"  {'target':34}{'1.02':16}{'1, whole log' if name == 'changing' else '1.03, 2nd half':16}0.75"
             )
-            print(f"  {'targets':33}{'1.02':16}{'1 if changing':16}{'1.03':21}0.75")
+            stretch, limit = (0, 1) if name == "changing" else (1, 1.03)
             for label, weights in starts.items():
-                fixed, adaptive, hindsight = (
-                    trial.misses(weights),
-                    trial.misses(weights, "adaptive"),
-                    trial.misses(best),
-                )
+                fixed, adaptive = trial.misses(weights), trial.misses(weights, "adaptive")
                 print(
                     f"  {label:17}{fixed[0] / trial.lookups:.3f}  {adaptive[0] / trial.lookups:<10.3f}"
-                    f"{verdict(adaptive[0] / fixed[0], 1.02):16}{adaptive[0] / hindsight[0]:<16.3f}"
-                    f"{verdict(adaptive[1] / hindsight[1], 1.03):21}{verdict(adaptive[0] / mch, 0.75)}",
+                    f"{verdict(adaptive[0] / fixed[0], 1.02):16}"
+                    f"{verdict(adaptive[stretch] / trial.misses(best)[stretch], limit):16}"
+                    f"{verdict(adaptive[0] / mch, 0.75)}",
                     flush=True,
                 )
 

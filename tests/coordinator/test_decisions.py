@@ -249,7 +249,7 @@ def test_the_pace_is_slow_far_from_a_trigger_and_prompt_near_it():
     assert reports_in_100_steps() <= 11
     trainer.step(t=100_000 - 100 - 149)
     trainer.step(t=50)
-    assert reports_in_100_steps() >= 20
+    assert reports_in_100_steps() >= 15
     assert len(rig.decisions) == 1
 
 

@@ -43,7 +43,7 @@ def test_the_sample_follows_the_rows_and_never_outgrows_what_is_charged_for_it()
         used = tracker._watches.nbytes + tracker._bands.nbytes
         assert used <= Tracker.FIXED_BYTES + tbe.counts()["t"] * Tracker.ROW_BYTES
         sizes.add(len(tracker._watches))
-    assert (min(sizes), max(sizes)) == (128, 4096)
+    assert (min(sizes), max(sizes)) == (128, 2048)
     assert tbe.table_specs()[0].fixed_bytes == Tracker.FIXED_BYTES
     assert tbe.miss_curves() == {}
 

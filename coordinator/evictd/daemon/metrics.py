@@ -25,7 +25,7 @@ _TABLE = ("tbe", "table")
 
 @dataclass(frozen=True)
 class Reading:
-    """A copy of everything that a scrape shows, so that it can be written out away from the event loop."""
+    """A copy of everything that a scrape shows, so that it stays whole while it is written out."""
 
     status: operator.GetStatusResponse
     tables: Mapping[str, TableTotals]

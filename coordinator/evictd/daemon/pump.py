@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 from dataclasses import dataclass
 
@@ -15,6 +16,9 @@ from evictd.job.roster import Stream
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["CoordinatorService"].full_name
+_STREAMS_AT_ONCE = 256
+_LARGEST_BATCH = 32
+_GATHERING = 0.01
 
 
 @dataclass(slots=True)
@@ -31,6 +35,8 @@ class Pump:
         self._links: dict[Stream, _Link] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        self._waking = self._gathering = False
+        self._inbox: list[tuple[Stream, bytes]] = []
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Requests arrive as bytes, so that garbage earns a status and not a traceback in the log.
@@ -46,16 +52,52 @@ class Pump:
             if self._timer:
                 self._timer.cancel()
             self._timer, self._timer_at = self._loop.call_at(due, self._advance), due
-        for stream in machine.take_woken():
-            link = self._links.get(stream)
-            if link and not link.writer:
-                link.writer = self._loop.create_task(self._write(stream, link))
+        if machine.woken and not self._waking:
+            self._wake_some()
 
     def stop(self) -> None:
         """End every stream with a status that tells the worker to come back."""
         for stream in self._links:
             self._machine.end(stream, Refusal(grpc.StatusCode.UNAVAILABLE, "the daemon is shutting down"))
         self.run()
+
+    def _deliver(self) -> None:
+        """Hand the machine what has come, and gather what comes next for a moment.
+
+        Between two reads gRPC leaves the CPU's caches cold, and reports cost half as much in a batch.
+        """
+        inbox, self._inbox, now = self._inbox, [], self._loop.time()
+        for stream, data in inbox:
+            try:
+                self._machine.receive(stream, pb.AttachRequest.FromString(data), now)
+            except DecodeError:
+                self._machine.refuse(stream, malformed("the message is not an AttachRequest"))
+            except (
+                Exception
+            ):  # a bug must not cost the rest of the batch; this worker starts clean on a new stream
+                logging.getLogger("evictd").exception("message_failed")
+                self._machine.refuse(stream, Refusal(grpc.StatusCode.INTERNAL, "see the daemon's log"))
+        # A small job sends too few to gain anything, and its short steps would feel the wait.
+        if inbox and not self._gathering and len(self._links) > _LARGEST_BATCH:
+            self._gathering = True
+            self._loop.call_later(_GATHERING, self._end_gathering)
+        self.run()
+
+    def _end_gathering(self) -> None:
+        self._gathering = False
+        self._deliver()
+
+    def _wake_some(self) -> None:
+        """A few streams at each turn of the loop, so that a round's first command does not wait for its last."""
+        for stream in self._machine.take_woken(_STREAMS_AT_ONCE):
+            if link := self._links.get(stream):
+                self._start_writer(stream, link)
+        self._waking = bool(self._machine.woken)
+        if self._waking:
+            self._loop.call_soon(self._wake_some)
+
+    def _start_writer(self, stream: Stream, link: _Link) -> None:
+        link.writer = link.writer or self._loop.create_task(self._write(stream, link))
 
     def _advance(self) -> None:
         now = max(self._loop.time(), self._timer_at)  # a timer may fire a clock tick early
@@ -66,8 +108,8 @@ class Pump:
             self.run()
 
     async def _attach(self, _requests: object, context: Context) -> None:
-        machine, clock = self._machine, self._loop.time
-        stream = machine.open(clock())
+        machine = self._machine
+        stream = machine.open(self._loop.time())
         link = self._links[stream] = _Link(context)
         impatience = self._loop.call_later(HELLO_TIMEOUT, self._give_up_on_hello, stream)
         try:
@@ -78,16 +120,18 @@ class Pump:
                 machine.refuse(stream, refusal)
                 self.run()
             while not stream.ended and isinstance(data := await context.read(), bytes):
-                try:
-                    machine.receive(stream, pb.AttachRequest.FromString(data), clock())
-                except DecodeError:
-                    machine.refuse(stream, malformed("the message is not an AttachRequest"))
-                self.run()
+                self._inbox.append((stream, data))
+                if not self._gathering or len(self._inbox) >= _LARGEST_BATCH:
+                    self._deliver()
+            self._deliver()
             machine.close(stream)
+            if stream.ended:
+                self._start_writer(stream, link)
             if link.writer:
                 await asyncio.wait([link.writer], timeout=1)  # it has the status to send
         finally:
             impatience.cancel()
+            self._deliver()
             machine.close(stream)
             del self._links[stream]
 
@@ -102,6 +146,6 @@ class Pump:
         with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
             while (message := self._machine.next_message(stream)) is not None:
                 await link.context.write(message)
-            if stream.ended and stream.ended.code is not grpc.StatusCode.OK:
+            if stream.ended and stream.ended.code is not grpc.StatusCode.OK and not link.context.done():
                 await link.context.abort(stream.ended.code, str(stream.ended))
         link.writer = None

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import resource
 import signal
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -54,8 +53,6 @@ def _tune_process() -> None:
     with contextlib.suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # A scrape holds the interpreter for a whole switch interval each time the event loop wants it back.
-    sys.setswitchinterval(0.0005)
     # A full collection walks every stream's objects and stalls commands; make them rare.
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
@@ -90,8 +87,7 @@ async def _serve(
     await server.start()
     try:
         web = WebServer(
-            config.metrics_listen,
-            lambda: Reading.of(machine, loop.time()),
+            config.metrics_listen, lambda: Reading.of(machine, loop.time()), lambda: bool(machine.woken)
         )
         watching = asyncio.create_task(reloader.watch(config_path, content))
         streams.run()

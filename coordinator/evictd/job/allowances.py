@@ -29,6 +29,7 @@ class Allowances:
         self.stale = False
         """Set when something calls for `rebalance`."""
         self._waiting = False
+        self._passed_at = started
 
     def join(self, worker: Worker, report: pb.Report, *, was_missing: bool) -> None:
         """Start a stream's books from its hello. Grants on the last stream can no longer arrive."""
@@ -44,7 +45,12 @@ class Allowances:
 
     def note(self, worker: Worker, report: pb.Report, stream: Stream) -> None:
         worker.demand, worker.needs = report.demand_bytes, report.needs_bytes
-        if worker.granted is not None and any(eviction.command_id == 0 for eviction in report.evictions):
+        evictions = report.evictions
+        if (
+            evictions
+            and worker.granted is not None
+            and any(eviction.command_id == 0 for eviction in evictions)
+        ):
             # A worker that evicts by itself keeps the room that it frees, even if it had been told to shrink.
             worker.granted = max(
                 worker.granted, report.allowance_bytes * (report.grant_serial == stream.grant_serial)
@@ -55,8 +61,13 @@ class Allowances:
         running_low = 2 * (worker.booked - worker.held) < worker.granted_room
         if running_low:
             worker.granted_room = worker.booked - worker.held
-        if running_low or worker.needs or (self._waiting and (worker.booked < before or report.evictions)):
+        if running_low or worker.needs or (self._waiting and (worker.booked < before or evictions)):
             self.stale = True
+
+    def look_again(self, now: float, heartbeat: float) -> None:
+        """Timeouts end without a report. While none is running, a rare pass is enough to even things out."""
+        if self._waiting or self._roster.missing or now - self._passed_at >= 2 * heartbeat:
+            self.stale, self._passed_at = True, now
 
     def lift(self) -> None:
         """Tell workers that there is no allowance."""
@@ -67,7 +78,7 @@ class Allowances:
 
     def freeze(self, now: float) -> None:
         """Admit nothing. Nobody is refused either, since evicting would not help."""
-        self.stale = False
+        self.stale, self._waiting = False, True
         for worker in self._roster.workers.values():
             if worker.live and (worker.granted != 0 or self._wants_an_answer(worker, now)):
                 self._grant(worker, 0, now)

@@ -115,23 +115,17 @@ class Table:
 class Holding:
     """The parts of tables that one worker holds, as arrays in the order of its hello."""
 
-    __slots__ = (
-        "at",
-        "columns",
-        "fixed_bytes",
-        "has_copies",
-        "most_replicas",
-        "replicas",
-        "row_bytes",
-        "seats",
-    )
-
     def __init__(self, declarations: list[Declaration], columns: list[int]) -> None:
         self.columns: Index = np.array(columns, np.intp)
         self.at: tuple[Index, Index] = np.array([d.shard for d in declarations], np.intp), self.columns
+        self.cells: tuple[Index | int, Index | slice] = self.at
+        """The same cells. Most ranks hold one shard of a run of tables, and a slice is much the quicker."""
+        if len({d.shard for d in declarations}) == 1 and columns == list(range(columns[0], columns[-1] + 1)):
+            self.cells = declarations[0].shard, slice(columns[0], columns[-1] + 1)
         self.seats: Index = np.array([d.seat for d in declarations], np.intp)
         self.row_bytes = np.array([d.size.row_bytes for d in declarations], np.float64)
         self.fixed_bytes = np.array([d.size.fixed_bytes for d in declarations], np.float64)
+        self._all_fixed_bytes = float(self.fixed_bytes.sum())
         self.replicas = np.array([d.definition.replicas for d in declarations], np.int32)
         self.most_replicas = int(self.replicas.max(initial=1))
         self.has_copies = any(d.definition.blocks * d.definition.replicas > 1 for d in declarations)
@@ -141,12 +135,13 @@ class Holding:
 
     def measure(self, report: pb.Report) -> tuple[Counts, int, int]:
         """A report's counts, their bytes, and the part of those that is charged to the worker."""
-        ids = np.array(report.ids[:], np.float64)  # as floats, absurd counts cannot overflow
-        sizes = ids * self.row_bytes + self.fixed_bytes
-        total = float(sizes.sum())
+        ids = np.array(report.ids, np.uint64)
+        total = self.row_bytes.dot(ids) + self._all_fixed_bytes  # in floats, absurd counts cannot overflow
         check_plausible("the size of the rank's tables in bytes", total)
-        charged = np.ceil(sizes / self.replicas).sum() if self.most_replicas > 1 else total
-        return ids.astype(np.int64), int(total), int(charged)
+        charged = total
+        if self.most_replicas > 1:
+            charged = np.ceil((ids * self.row_bytes + self.fixed_bytes) / self.replicas).sum()
+        return ids.view(np.int64), int(total), int(charged)
 
 
 def declarations_in(hello: pb.Hello) -> list[Declaration]:

@@ -6,6 +6,7 @@ is ready for them, which also sends them again after a reconnect.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -121,18 +122,15 @@ class Commands:
 
     def next_for(self, stream: Stream, worker: Worker) -> pb.AttachResponse | None:
         """The oldest command that is out for the worker's shards and was not yet sent on this stream."""
-        ids = self._shards.command_id[worker.holding.at]
-        unsent = set(ids.tolist())
-        unsent = {command_id for command_id in unsent if command_id > stream.sent_command_id}
-        stream.has_commands = len(unsent) > 1
-        if not unsent:
+        cells = worker.holding.cells
+        oldest = _oldest_command(self._shards.command_id[cells].tobytes(), stream.sent_command_id)
+        stream.has_commands = oldest is not None and oldest.more
+        if oldest is None:
             return None
-        stream.sent_command_id = min(unsent)
-        (tables,) = (ids == stream.sent_command_id).nonzero()
         message = pb.AttachResponse()
-        message.command.id = stream.sent_command_id
-        message.command.tables.extend(tables.tolist())
-        message.command.keep_ids.extend(self._shards.asked[worker.holding.at][tables].tolist())
+        message.CopyFrom(oldest.heading)
+        message.command.keep_ids.extend(self._shards.asked[cells][oldest.tables].tolist())
+        stream.sent_command_id = oldest.id
         self._journal.commands += 1
         return message
 
@@ -221,3 +219,23 @@ class Commands:
             decision.cause = f"rank {worker.rank} was full, and refused or cut off"
             decision.state = "failed" if eviction.error else "done"
             self._journal.decided(decision)
+
+
+class _Oldest(NamedTuple):
+    id: int
+    tables: Index
+    heading: pb.AttachResponse
+    """The message, but for its limits."""
+    more: bool
+
+
+@lru_cache(maxsize=64)
+def _oldest_command(command_ids: bytes, after: int) -> _Oldest | None:
+    """Cached, because in one round thousands of workers have the same commands for the same tables."""
+    ids = np.frombuffer(command_ids, np.int64)
+    unsent = {command_id for command_id in ids.tolist() if command_id > after}
+    if not unsent:
+        return None
+    (tables,) = (ids == min(unsent)).nonzero()
+    heading = pb.AttachResponse(command=pb.Command(id=min(unsent), tables=tables.tolist()))
+    return _Oldest(min(unsent), tables, heading, more=len(unsent) > 1)

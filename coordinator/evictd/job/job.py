@@ -109,7 +109,7 @@ class Job:
 
     def report(self, stream: Stream, worker: Worker, report: pb.Report, now: float) -> None:
         measured = worker.holding.measure(report) if report.ids else None
-        self._take_figures(worker, report, measured, now)
+        moved = self._take_figures(worker, report, measured, now)
         if report.goodbye:
             self.journal.info("worker_left", rank=worker.rank, step=worker.step)
             stream.worker = worker.stream = None
@@ -118,8 +118,7 @@ class Job:
             self._wake(stream)
             return
         self.allowances.note(worker, report, stream)
-        if measured or self.config.scope == "job":
-            stream.pace = self.judge.note(worker) if measured else self.judge.job_pace
+        stream.pace = self.judge.note(worker, moved)
         if stream.pace != stream.sent_pace:
             self._wake(stream)
 
@@ -181,23 +180,28 @@ class Job:
 
     def _take_figures(
         self, worker: Worker, report: pb.Report, measured: tuple[Counts, int, int] | None, now: float
-    ) -> None:
-        previous_step, worker.step, worker.heard_at = worker.step, report.step, now
+    ) -> int:
+        """Returns by how many IDs the counts moved."""
+        moved, previous_step, worker.step, worker.heard_at = 0, worker.step, report.step, now
         if not worker.live:
             self._set_live(worker, True)
         if measured:
             ids, size, held = measured
-            self.shards.record(worker.holding, ids, worker.step)
+            moved = self.shards.record(worker.holding, ids, worker.step)
             self.roster.resize(worker, size, held)
             self.peak_bytes = max(self.peak_bytes, self.roster.bytes)
-        if total := report.host_memory.total_bytes:
-            self._changed |= total != worker.host.total and self.config.memory_target == "auto"
-            worker.host.total, worker.host.free = total, min(total, report.host_memory.free_bytes)
+        memory, host = report.host_memory, worker.host
+        if total := memory.total_bytes:
+            self._changed |= total != host.total and self.config.memory_target == "auto"
+            host.total, host.free = total, min(total, memory.free_bytes)
+            self.judge.note_host(host)
         for eviction in report.evictions:
             self.commands.acknowledge(worker, eviction, now)
         if report.stats:
             self._add_stats(worker, report)
-        self.judge.note_step_and_host(worker, previous_step)
+        if self.config.every_steps:
+            self.judge.note_step(worker, previous_step)
+        return moved
 
     def _add_stats(self, worker: Worker, report: pb.Report) -> None:
         columns, seats = worker.holding.columns.tolist(), worker.holding.seats.tolist()
@@ -238,7 +242,7 @@ class Job:
             self._next_tuning = now + max(1.0 if may_move else 3.0, len(self.catalog.tables) / 100)
             self._changed |= self.tuner.tune(self._split_inputs(), now, may_move=may_move)
         self.judge.look_again()
-        self.allowances.stale = True
+        self.allowances.look_again(now, self.timing.heartbeat)
 
     def _split_inputs(self) -> SplitInputs:
         return SplitInputs(

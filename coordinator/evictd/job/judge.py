@@ -1,8 +1,10 @@
 """When to run the rule, on which counts, and which of its verdicts to act on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -32,6 +34,9 @@ class _Scope:
 
     worker: Worker | None
     step_round: int = 0
+    unchecked: float = 0
+    """How far counts may still move before the margin is worked out again."""
+    pace: int = 1
     steps_fired: bool = False
     cooling: dict[str, float] = field(default_factory=dict)
     """By TBE, when its cooldown ends."""
@@ -53,7 +58,6 @@ class Judge:
         self._roster, self._catalog, self._shards = roster, catalog, shards
         self._commands, self._journal, self._wake = commands, journal, wake
         self.partial_tbes: set[str] = set()
-        self.job_pace = 1
         self._job = _Scope(None)
         self._ranks: dict[int, _Scope] = {}
         self._due: dict[_Scope, None] = {}
@@ -91,33 +95,32 @@ class Judge:
             for table, ids in zip(self._catalog.tables, self._shards.totals.tolist(), strict=True)
         }
 
-    def note(self, worker: Worker) -> int:
-        """Look at a worker's new counts. Returns how far its counts may move before it should report again."""
-        scope = self._job if self._config.scope == "job" else self._ranks[worker.rank]
-        ids = self._shards.ids[worker.holding.at] if scope.worker else self._shards.totals
-        margin = self._rule(scope.worker)[1].of(ids)
-        if margin < 0:
-            self._due[scope] = None
-        if scope.worker:
-            return report_after_ids(margin, 1)
-        self.job_pace = report_after_ids(margin, self._roster.world_size)
-        return self.job_pace
-
-    def note_step_and_host(self, worker: Worker, previous_step: int) -> None:
-        if (every := self._config.every_steps) and (
-            step_round := worker.step // every
-        ) > previous_step // every:
-            scope = self._job if self._config.scope == "job" else self._ranks[worker.rank]
-            if step_round > scope.step_round:
-                scope.step_round, scope.steps_fired = step_round, True
+    def note(self, worker: Worker, moved: float = math.inf) -> int:
+        """Take in that a worker's counts moved so far. Returns how far they may move before it reports again."""
+        scope = self._scope_of(worker)
+        scope.unchecked -= moved
+        if scope.unchecked < 0:
+            ids = self._shards.ids[worker.holding.cells] if scope.worker else self._shards.totals
+            margin = self._rule(scope.worker)[1].of(ids)
+            if margin < 0:
                 self._due[scope] = None
-        if pressure.shortfall(worker.host, self._config) > 0:
-            self._pressed[worker.host] = None
+            scope.unchecked = max(0, margin / 4)
+            scope.pace = report_after_ids(margin, 1 if scope.worker else self._roster.world_size)
+        return scope.pace
+
+    def note_step(self, worker: Worker, previous_step: int) -> None:
+        every, scope = self._config.every_steps, self._scope_of(worker)
+        if worker.step // every > max(previous_step // every, scope.step_round):
+            scope.step_round, scope.steps_fired = worker.step // every, True
+            self._due[scope] = None
+
+    def note_host(self, host: Host) -> None:
+        if pressure.shortfall(host, self._config) > 0:
+            self._pressed[host] = None
 
     def look_again(self) -> None:
         """A cooldown may have ended, a shard fallen silent or a setting changed, all without a report."""
-        workers = self._roster.workers.values()
-        for worker in workers if self._config.scope == "rank" else list(workers)[:1]:
+        for worker in islice(self._roster.workers.values(), None if self._config.scope == "rank" else 1):
             self.note(worker)
 
     def run(self, now: float, *, paused: bool, over_ceiling: bool) -> None:
@@ -147,6 +150,9 @@ class Judge:
             for stream in self._commands.issue(decision, orders, now):
                 self._wake(stream)
         return True
+
+    def _scope_of(self, worker: Worker) -> _Scope:
+        return self._job if self._config.scope == "job" else self._ranks[worker.rank]
 
     def _rule(self, worker: Worker | None) -> tuple[Rule, Margin]:
         # Ranks with the same tables share a rule.

@@ -4,6 +4,8 @@ A shell drives it so. After any event, call `advance` once `next_due` has come. 
 `take_woken`, send what `next_message` gives until it gives None, or end the stream if it is `ended`.
 """
 
+from itertools import islice
+
 import numpy as np
 from grpc import StatusCode
 
@@ -28,7 +30,7 @@ class CoordinatorMachine:
         self.overrides = operator.Overrides()
         self.journal = Journal(log, epoch)
         self._started = now
-        self._woken: dict[Stream, None] = {}
+        self.woken: dict[Stream, None] = {}
         self.job = self._new_job(config.job or "", world_size=0)
 
     def open(self, now: float) -> Stream:
@@ -81,10 +83,11 @@ class CoordinatorMachine:
     def advance(self, now: float) -> None:
         self.job.advance(now)
 
-    def take_woken(self) -> list[Stream]:
+    def take_woken(self, most: int | None = None) -> list[Stream]:
         """The streams that have a message to send, or have ended, since the last call."""
-        woken = list(self._woken)
-        self._woken.clear()
+        woken = list(islice(self.woken, most))
+        for stream in woken:
+            del self.woken[stream]
         return woken
 
     def next_message(self, stream: Stream) -> pb.AttachResponse | None:
@@ -217,7 +220,7 @@ class CoordinatorMachine:
         self.journal.info("job_started", job=hello.job, world_size=hello.world_size)
 
     def _wake(self, stream: Stream) -> None:
-        self._woken[stream] = None
+        self.woken[stream] = None
 
 
 def _not_found(kind: str, name: str, names: list[str]) -> Refusal:

@@ -76,13 +76,14 @@ class Shards:
         self._write(holding, np.where(emptied, 0, self.ids[holding.at]))
         return emptied
 
-    def record(self, holding: Holding, ids: Counts, step: int) -> None:
+    def record(self, holding: Holding, ids: Counts, step: int) -> int:
+        """Returns by how many IDs the counts moved in all."""
         if holding.has_copies:
             # A copy's report may arrive after a later one from another copy.
-            steps = self._step[holding.at]
-            ids = np.where(step >= steps, ids, self.ids[holding.at])
-            self._step[holding.at] = np.maximum(steps, step)
-        self._write(holding, ids)
+            steps = self._step[holding.cells]
+            ids = np.where(step >= steps, ids, self.ids[holding.cells])
+            self._step[holding.cells] = np.maximum(steps, step)
+        return self._write(holding, ids)
 
     def record_scores(self, table: Table, shard: int, scores: Sequence[float]) -> None:
         if table.column not in self.scores:
@@ -106,6 +107,9 @@ class Shards:
             ids = np.where(commanded & live, np.minimum(ids, self.asked[at]), ids)
         return int(ids.sum())
 
-    def _write(self, holding: Holding, ids: Counts) -> None:
-        self.totals[holding.columns] += ids - self.ids[holding.at]
-        self.ids[holding.at] = ids
+    def _write(self, holding: Holding, ids: Counts) -> int:
+        cells = holding.cells
+        change = ids - self.ids[cells]
+        self.ids[cells] = ids
+        self.totals[cells[1]] += change
+        return sum(map(abs, change.tolist()))

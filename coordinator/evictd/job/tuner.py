@@ -16,9 +16,12 @@ from evictd_core.summaries import MAX_BANDS
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
-MEMORY = 8.0
-"""Evidence loses half its weight each time that missed rows add up to this many times the target. Counting in
-misses, not seconds, suits any speed of training, and forgets fastest when the split has become wrong."""
+LONGEST_MEMORY, SHORTEST_MEMORY = 8.0, 0.1
+"""Evidence loses half its weight each time that missed rows add up to so many targets: the first for small
+tables, whose samples are small, and down to the second for large ones. Counting in misses, not seconds, suits
+any speed of training, and forgets fastest when the split has become wrong."""
+SMALL_TABLE = 512
+"""The rows at which the memory is half of the longest."""
 LARGEST_MOVE = 0.1
 """The fraction of the target that may change hands at once."""
 LEAST_SAVING = 0.01
@@ -112,7 +115,7 @@ class Tuner:
         importance = np.array([_settings(name, inputs.config).importance for name in names])
         misses = max(1e-9, float(importance @ [self._evidence[name].misses for name in names]))
         curves = self._curves(tables, importance, inputs)
-        self._forget(total)
+        self._forget(total, rows_each=total / sum(table.row_bytes for table in tables))
 
         best = curves.best_split(total, *_bounds(tables, total, inputs.config))
         hits = curves.at(shares)
@@ -162,8 +165,9 @@ class Tuner:
             hits[number, 1:] = evidence.hits.cumsum()
         return Curves(shares / _KEPT, hits * importance[:, None])
 
-    def _forget(self, total: float) -> None:
-        kept, self._missed_bytes = 0.5 ** min(self._missed_bytes / (MEMORY * total), 1), 0
+    def _forget(self, total: float, rows_each: float) -> None:
+        memory = max(LONGEST_MEMORY / (1 + rows_each / SMALL_TABLE), SHORTEST_MEMORY)
+        kept, self._missed_bytes = 0.5 ** min(self._missed_bytes / (memory * total), 1), 0
         for evidence in self._evidence.values():
             evidence.rows *= kept
             evidence.hits *= kept

@@ -19,7 +19,7 @@ from evictd_worker.tables.jit import Array, Scalar, inline, kernel, mix32, sprea
 
 _WATCH = np.dtype([("tag", np.uint32), ("born", np.uint32), ("weight", np.float32), ("merit", np.float32)])
 """`tag` is the top of the ID's hash. `weight` is the lookups that it stood for at birth, and 0 in a free slot."""
-_FEWEST_WATCHES, _MOST_WATCHES = 128, 4096
+_FEWEST_WATCHES, _MOST_WATCHES = 128, 2048
 _SCORED_ROWS = 1024
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -110,7 +110,7 @@ def _note(
             watch["weight"] = 0
 
     # Offer evenly spaced IDs a slot. Those that find theirs free then share the weight of the whole batch.
-    stride = max(1, len(ids) * 4 // slots)
+    stride = max(1, len(ids) // min(slots // 4, max(_FEWEST_WATCHES // 4, len(ids) // 12)))
     first, births = np.int64(mix32(np.uint32(step))) % stride, 0
     for i in range(first, len(ids), stride):
         hashed = np.uint64(ids[i]) * _GOLDEN
