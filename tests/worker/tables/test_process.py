@@ -98,17 +98,18 @@ def test_a_region_grows_even_while_someone_holds_a_view():
     assert region.array[:3].tolist() == view.tolist() == [1, 2, 3]
 
 
-def anonymous_memory(_=None):
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
-
-
 @linux
 def test_dataloader_workers_do_not_inherit_the_rows():
-    tbe = filled(100_000)
-    (in_worker,) = DataLoader([0], num_workers=1, collate_fn=anonymous_memory, multiprocessing_context="fork")
-    assert in_worker < anonymous_memory() - tbe.nbytes / 2
-    assert look(tbe, 5).all()
+    tbe = filled(10_000)
+
+    def words_in_use(_=None):
+        rows = tbe._rows["t"]
+        return int(np.count_nonzero(rows.weights.words) + np.count_nonzero(rows.records["id"]))
+
+    # A worker that sees only zeros shares no page, so training in the parent has none to copy.
+    (in_worker,) = DataLoader([0], num_workers=1, collate_fn=words_in_use, multiprocessing_context="fork")
+    assert in_worker == 0
+    assert words_in_use() > 10_000 * 256
 
 
 @linux
