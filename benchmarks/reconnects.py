@@ -26,7 +26,8 @@ async def reconnect(address, rank, number):
             await worker.call.write(
                 pb.AttachRequest(report=pb.Report(goodbye=True, ids=[1] * (number % 4 - 1)))
             )
-            await worker.call.code()
+            while await worker.call.read() is not grpc.aio.EOF:
+                pass
     for worker in workers:
         await worker.channel.close()
 
@@ -37,7 +38,7 @@ async def main(total):
 
         async def churn(rank, until):
             while (number := next(numbers)) < until:
-                await reconnect(target.address, rank, number)
+                await asyncio.wait_for(reconnect(target.address, rank, number), 30)
 
         for tenth in range(1, 11):
             await asyncio.gather(*(churn(rank, total * tenth // 10) for rank in range(RANKS)))

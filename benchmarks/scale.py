@@ -1,7 +1,8 @@
 """One core and 8,192 workers of 100 tables each, which follow the pace that the coordinator sets.
 
 The workers are the production state machine, on connections with the production settings, all in this
-process. They grow slowly while far from the trigger, then jump to near it and cross it. Takes about two minutes.
+process. They send stats and miss curves too. They grow slowly while far from the trigger, then jump to near
+it and cross it. Takes about two minutes.
 """
 
 import asyncio
@@ -11,17 +12,21 @@ import grpc
 
 from benchmarks.control.bare_server import TABLES
 from benchmarks.control.fleet import HOST, ROWS, cpu_seconds, server
-from evictd_core.tables import TableSpec
+from evictd_core.summaries import MAX_BANDS, MissCurve
+from evictd_core.tables import TableSpec, TableStats
 from evictd_proto.channel import CHANNEL_OPTIONS
 from evictd_proto.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import WorkerMachine
+from evictd_worker.agent.stats import Measures
 
 WORKERS = 8192
 STEP = 2.0
 PHASE = 30.0
 TRIGGER = 10 * ROWS
 SPECS = [TableSpec(name=f"table{n}", row_bytes=300, trigger_count=TRIGGER * WORKERS) for n in range(TABLES)]
+
+CURVES = {spec.name: MissCurve(steps=1, rows=[200.0] * MAX_BANDS, hits=[9.0] * MAX_BANDS) for spec in SPECS}
 
 
 class Worker:
@@ -31,6 +36,7 @@ class Worker:
         )
         self.rows = ROWS
         self.machine = WorkerMachine(declaration, [ROWS] * TABLES)
+        self.machine.take_stats(Measures({}), time.monotonic())
         self.news = asyncio.Event()
         self.streams = 0
 
@@ -73,6 +79,10 @@ class Worker:
                 answer = [self.rows] * TABLES, ""
         except StopIteration:
             pass
+        if self.machine.wants_stats(now := time.monotonic()):
+            count = 1000 * self.machine.steps
+            totals = TableStats(lookups=count, misses=count // 10, age_buckets=(count,) * 11)
+            self.machine.take_stats(Measures(dict.fromkeys(CURVES, totals), CURVES), now)
         if self.machine.next_due < due:
             self.news.set()
 

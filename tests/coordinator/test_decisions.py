@@ -264,3 +264,10 @@ def test_a_worker_whose_counts_stand_still_sends_only_heartbeats():
         sent += filter(None, [trainer.machine.poll(now)])
     assert 4 <= len(sent) <= 5
     assert not any(request.report.ids for request in sent)
+
+
+def test_the_ranks_of_a_large_job_spread_their_stats_over_the_interval():
+    rig = Rig(world_size=4000)
+    trainers = [rig.join(rank, ONE) for rank in (999, 1999, 3999)]
+    due = [next(s for s in range(100) if trainer.machine.wants_stats(rig.now + s)) for trainer in trainers]
+    assert due == pytest.approx([20, 40, 80], abs=1)

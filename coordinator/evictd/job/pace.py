@@ -11,6 +11,8 @@ from evictd_core.timing import silence
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 _FAR = 2**40
+_FEW = 64
+"""So many workers may all send their stats at once."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,15 @@ class Timing:
         return max(1.0, self.world_size / 50)
 
     def pace(self, report_after_ids: int, config: Config) -> pb.Pace:
+        wants_scores = config.split == "adaptive" and self.world_size > 1
         return pb.Pace(
             report_after_ids=report_after_ids,
             min_interval_ms=max(50, self.world_size // 2),
             heartbeat_ms=round(self.heartbeat * 1000),
             stats_interval_ms=round(self.stats_interval * 1000),
             every_steps=config.every_steps,
-            wants_scores=config.split == "adaptive" and self.world_size > 1,
+            wants_scores=wants_scores,
+            stats_after_eviction=wants_scores and self.world_size <= _FEW,
         )
 
 

@@ -204,20 +204,22 @@ class Grant(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores")
+    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores", "stats_after_eviction")
     REPORT_AFTER_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
     STATS_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
     EVERY_STEPS_FIELD_NUMBER: _ClassVar[int]
     WANTS_SCORES_FIELD_NUMBER: _ClassVar[int]
+    STATS_AFTER_EVICTION_FIELD_NUMBER: _ClassVar[int]
     report_after_ids: int
     min_interval_ms: int
     heartbeat_ms: int
     stats_interval_ms: int
     every_steps: int
     wants_scores: bool
-    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ..., wants_scores: bool = ...) -> None: ...
+    stats_after_eviction: bool
+    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ..., wants_scores: bool = ..., stats_after_eviction: bool = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "tables", "keep_ids")

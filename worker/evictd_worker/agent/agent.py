@@ -17,6 +17,7 @@ from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.connection import Connection
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import Agree, WorkerMachine
+from evictd_worker.agent.stats import Measures
 from evictd_worker.stores import Store
 from evictd_worker.topology import Topology
 
@@ -116,7 +117,7 @@ class Agent:
         atexit.unregister(self.close)
         try:
             self._stores.set_gate(None)
-            measures = self._stores.measures()
+            measures = Measures(self._stores.stats())
             with self._connection.lock:
                 self._machine.take_stats(measures, time.monotonic())
         finally:

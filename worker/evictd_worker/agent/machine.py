@@ -80,6 +80,7 @@ class WorkerMachine:
         self._sent_ids: list[int] = []
         self._sent_limit = self._sent_room = self._sent_needs = 0
         self._evictions.forget_stream()
+        self._stats.due_at = math.inf
 
     def leave(self) -> None:
         """Make the next report the last."""
@@ -95,6 +96,9 @@ class WorkerMachine:
             self._refused = (self._refused or grant.refused) and self.allowance.needs > 0
         elif kind == "pace":
             self._set_pace(response.pace)
+            if self._stats.due_at == math.inf:  # stats are dear to take in, so ranks spread theirs out
+                turn = (self.declaration.rank + 1) / self.declaration.world_size
+                self._stats.due_at = now + turn * self._stats_interval
             self._weigh_news()
         elif kind == "command":
             for table, keep in zip(response.command.tables, response.command.keep_ids, strict=True):
@@ -156,11 +160,11 @@ class WorkerMachine:
         return None
 
     def wants_stats(self, now: float) -> bool:
-        return self._stats.is_due(now, self._stats_interval)
+        return self._stats.is_due(now)
 
     def take_stats(self, measures: Measures, now: float) -> None:
         """Give it the first before training starts."""
-        self._stats.take(measures, now)
+        self._stats.take(measures, now + self._stats_interval if self.answered else math.inf)
 
     def _evict_and_finish(self, ids: list[int], local: dict[int, int]) -> Step:
         try:
@@ -196,8 +200,8 @@ class WorkerMachine:
             if over := {self._names[table]: limit for table, limit in keep.items() if ids[table] > limit}:
                 ids[:], error = yield Evict(over, command_id)
                 self.allowance.recount(ids)
-                if self.wants_scores:
-                    self._stats.taken_at = -math.inf  # the rows that the last scores told of are gone
+                if self._stats_after_eviction and self.answered:
+                    self._stats.due_at = -math.inf  # the rows that the last scores told of are gone
             for table in keep:
                 freed = max(0, before[table] - ids[table])
                 if freed or error or command_id != LOCAL:
@@ -231,6 +235,7 @@ class WorkerMachine:
         self._report_after_ids, self._every_steps = pace.report_after_ids, pace.every_steps
         self._min_interval, self._heartbeat = pace.min_interval_ms / 1000, pace.heartbeat_ms / 1000
         self._stats_interval, self.wants_scores = pace.stats_interval_ms / 1000, pace.wants_scores
+        self._stats_after_eviction = pace.stats_after_eviction
 
     @property
     def _has_evictions_to_send(self) -> bool:

@@ -26,15 +26,15 @@ class Stats:
         self._names = names
         self._sent: Mapping[str, TableStats] | None = None
         self._unsent: Measures | None = None
-        self.taken_at = -math.inf
+        self.due_at = math.inf
 
-    def is_due(self, now: float, interval: float) -> bool:
+    def is_due(self, now: float) -> bool:
         """A curve covers the stretch since the one before, so each is sent before the next is taken."""
-        return self._unsent is None and now - self.taken_at >= interval
+        return self._unsent is None and now >= self.due_at
 
-    def take(self, measures: Measures, now: float) -> None:
+    def take(self, measures: Measures, next_at: float) -> None:
         """The first totals are only a baseline: what happened before the agent is not its to report."""
-        self.taken_at = now
+        self.due_at = next_at
         if self._sent is None:
             self._sent = measures.totals
         else:
