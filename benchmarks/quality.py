@@ -80,7 +80,11 @@ def managed(ids, budget):
 def errors_at(budget, ids, labels):
     equal = Config(memory_target=budget * 10 // 11)
     counts = {table: TableConfig(trigger_count=len(np.unique(column))) for table, column in ids.items()}
-    configs = {"evictd, equal shares": equal, "evictd, sized": replace(equal, tables=counts)}
+    configs = {
+        "evictd, equal shares": equal,
+        "evictd, adaptive": replace(equal, split="adaptive"),
+        "evictd, sized": replace(equal, tables=counts),
+    }
     mch = managed(ids, budget)
     return {
         **{name: [train(ids, labels, seed, config)[0] for seed in SEEDS] for name, config in configs.items()},

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from evictd_core.summaries import MissCurve
 from evictd_worker import Agent
-from tests.support.counting import CountingStore, spec
+from tests.support.counting import CountingStore, TrackingStore, spec
 from tests.support.daemon import Daemon, evictd
 from tests.support.waiting import step_until, wait_until
 
@@ -174,3 +175,24 @@ def test_observing_logs_and_exports_but_leaves_the_job_alone():
         assert daemon.events("decision")[0]["state"] == "observed"
         assert daemon.metric("evictd_triggers_total", reason="memory") >= 1
         assert (agent.allowance, daemon.metric("evictd_commands_total"), store.evictions) == (None, 0, [])
+
+
+@pytest.mark.parametrize(("split", "verb"), [("adaptive", "moved"), ("thresholds", "advised")])
+def test_status_history_and_metrics_say_where_memory_helps(split, verb):
+    curves = {
+        name: MissCurve(steps=1, rows=[10**5], hits=[hits]) for name, hits in (("user", 9000), ("item", 1000))
+    }
+    store = TrackingStore("tbe", [spec("user"), spec("item")], curves)
+    with (
+        Daemon("--memory-target", "1MiB", "--split", split) as daemon,
+        Agent([store], daemon.address) as agent,
+    ):
+        step_until(agent, lambda: store.add({"user": 5}) or daemon.events(f"shares_{verb}"), "a change")
+        history, status = daemon.run("history").stdout, daemon.run("status").stdout
+        assert f"shares {verb}" in history
+        assert "because: bytes save more in user than in item" in history
+        assert "user: 512.0 KiB to " in history
+        assert "10% more memory would save" in history
+        assert all(part in status for part in ("10% more memory would save", "best share", "× average"))
+        assert daemon.metric("evictd_table_advised_share_bytes", table="user") > 0.95 * 2**20
+        assert bool(daemon.metric("evictd_share_moves_total")) == (split == "adaptive")

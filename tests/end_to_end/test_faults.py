@@ -14,6 +14,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("faults")
 TARGET, CEILING = 500_000, 550_000
+ONE_STEP = 50 * 100
 CONTROL_IS_BACK = 5
 
 
@@ -37,13 +38,13 @@ def job(running):
         trainer.wait_for_evictions(1)
     wait_until(lambda: running.daemon.status().ranks["live"] == 2, "both ranks")
     yield running
-    # A rank's line comes after its eviction, so pair each peak with what the other rank held at its next line.
+    # At one rank's peak, the other held at least what its next line shows, less one step's new rows.
     first, second = ([*trainer.steps] for trainer in running.trainers)
     held, worst = [None, None], 0
     for _, rank, step in sorted(
         ((s["time"], r, s) for r, steps in enumerate((first, second)) for s in steps), key=lambda e: -e[0]
     ):
-        worst = max(worst, step["peak"] + (held[1 - rank] or 0) - 50 * 100)
+        worst = max(worst, step["peak"] + (held[1 - rank] or 0) - ONE_STEP)
         held[rank] = step["bytes"]
     assert TARGET * 0.9 < worst <= CEILING
 

@@ -119,7 +119,8 @@ class Tuner:
 
         best = curves.best_split(total, *_bounds(tables, total, inputs.config))
         hits = curves.at(shares)
-        more = np.minimum((curves.at(1.1 * shares) - hits) / misses, 1)
+        # A tenth is a narrow window on a sampled curve, so take the slope over three.
+        more = np.minimum((curves.at(1.3 * shares) - hits) / 3 / misses, 1)
         saving = min(max(float((curves.at(best) - hits).sum()) / misses, 0), 1)
         values = more / np.maximum(shares, 1) * total / max(more.sum(), 1e-9)
         self.saving_from_more_memory, self.saving_from_advice = min(float(more.sum()), 1), saving
