@@ -38,7 +38,7 @@ def test_bare_it_serves_and_with_the_extra_it_trains(source, tmp_path):
         user.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", ROOT)
         url = next(tmp_path.glob("evictd-*.whl")).as_uri()
     elif (ROOT / ".git").exists():
-        url = f"git+{ROOT.as_uri()}"
+        url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips want a host
     else:
         missing("the git repository", "run the tests in a clone")
     user.pip("install", "--no-compile", f"evictd @ {url}")
