@@ -15,7 +15,7 @@ from evictd_proto.v1 import coordinator_pb2 as pb
 
 REPORTS_A_SECOND = 2000
 REPORTS_A_TURN = 4096
-TURNS = 4
+TURNS = 7
 COMMANDED, ROUNDS, BARE_ROUNDS = 2048, 100, 20
 
 

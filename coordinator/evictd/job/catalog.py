@@ -1,7 +1,8 @@
 """The job's tables, as its ranks have declared them and the config has overridden them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -112,6 +113,12 @@ class Table:
         )
 
 
+@lru_cache(maxsize=64)
+def _shared(sizes: tuple[int, ...]) -> NDArray[np.float64]:
+    """Most ranks have the same tables, and one array for them all stays in the CPU's cache."""
+    return np.array(sizes, np.float64)
+
+
 class Holding:
     """The parts of tables that one worker holds, as arrays in the order of its hello."""
 
@@ -123,8 +130,8 @@ class Holding:
         if len({d.shard for d in declarations}) == 1 and columns == list(range(columns[0], columns[-1] + 1)):
             self.cells = declarations[0].shard, slice(columns[0], columns[-1] + 1)
         self.seats: Index = np.array([d.seat for d in declarations], np.intp)
-        self.row_bytes = np.array([d.size.row_bytes for d in declarations], np.float64)
-        self.fixed_bytes = np.array([d.size.fixed_bytes for d in declarations], np.float64)
+        self.row_bytes = _shared(tuple(d.size.row_bytes for d in declarations))
+        self.fixed_bytes = _shared(tuple(d.size.fixed_bytes for d in declarations))
         self._all_fixed_bytes = float(self.fixed_bytes.sum())
         self.replicas = np.array([d.definition.replicas for d in declarations], np.int32)
         self.most_replicas = int(self.replicas.max(initial=1))
@@ -133,10 +140,12 @@ class Holding:
     def same_as(self, other: "Holding") -> bool:
         return np.array_equal(self.columns, other.columns) and np.array_equal(self.seats, other.seats)
 
-    def measure(self, report: pb.Report) -> tuple[Counts, int, int]:
+    def measure(self, counts: Sequence[int]) -> tuple[Counts, int, int]:
         """A report's counts, their bytes, and the part of those that is charged to the worker."""
-        ids = np.array(report.ids, np.uint64)
-        total = self.row_bytes.dot(ids) + self._all_fixed_bytes  # in floats, absurd counts cannot overflow
+        ids = np.asarray(counts, np.uint64)
+        total = (
+            float(self.row_bytes.dot(ids)) + self._all_fixed_bytes
+        )  # in floats, absurd counts cannot overflow
         check_plausible("the size of the rank's tables in bytes", total)
         charged = total
         if self.most_replicas > 1:

@@ -73,7 +73,7 @@ class Job:
     def admit(
         self, stream: Stream, hello: pb.Hello, declarations: list[Declaration], holding: Holding, now: float
     ) -> None:
-        measured = holding.measure(hello.report)
+        measured = holding.measure(hello.report.ids)
         earlier = worker = self.roster.workers.get(hello.rank)
         was_missing = earlier is None and hello.rank not in self.roster.left
         if earlier and earlier.stream:
@@ -108,7 +108,7 @@ class Job:
         self.journal.info(event, rank=worker.rank, host=worker.host.name, bytes=worker.bytes)
 
     def report(self, stream: Stream, worker: Worker, report: pb.Report, now: float) -> None:
-        measured = worker.holding.measure(report) if report.ids else None
+        measured = worker.holding.measure(ids) if (ids := report.ids) else None
         moved = self._take_figures(worker, report, measured, now)
         if report.goodbye:
             self.journal.info("worker_left", rank=worker.rank, step=worker.step)
@@ -195,8 +195,9 @@ class Job:
             self._changed |= total != host.total and self.config.memory_target == "auto"
             host.total, host.free = total, min(total, memory.free_bytes)
             self.judge.note_host(host)
-        for eviction in report.evictions:
-            self.commands.acknowledge(worker, eviction, now)
+        if evictions := report.evictions:  # protobuf is slow to loop over nothing
+            for eviction in evictions:
+                self.commands.acknowledge(worker, eviction, now)
         if report.stats:
             self._add_stats(worker, report)
         if self.config.every_steps:

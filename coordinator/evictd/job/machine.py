@@ -201,7 +201,7 @@ class CoordinatorMachine:
         if holding is None:
             job = self._new_job(hello.job, hello.world_size)
             holding = job.check(hello, declarations)
-        holding.measure(hello.report)
+        holding.measure(hello.report.ids)
         if job is not self.job:
             self._replace_job(job, hello, now)
         job.admit(stream, hello, declarations, holding, now)

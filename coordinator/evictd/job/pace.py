@@ -42,7 +42,7 @@ class Timing:
         wants_scores = config.split == "adaptive" and self.world_size > 1
         return pb.Pace(
             report_after_ids=report_after_ids,
-            min_interval_ms=max(50, self.world_size // 2),
+            min_interval_ms=max(100, self.world_size // 2),
             heartbeat_ms=round(self.heartbeat * 1000),
             stats_interval_ms=round(self.stats_interval * 1000),
             every_steps=config.every_steps,

@@ -112,4 +112,4 @@ class Shards:
         change = ids - self.ids[cells]
         self.ids[cells] = ids
         self.totals[cells[1]] += change
-        return sum(map(abs, change.tolist()))
+        return int(np.add.reduce(np.abs(change)))

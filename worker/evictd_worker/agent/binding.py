@@ -44,15 +44,17 @@ class Stores:
         self._tracking = [store for store in stores if isinstance(store, TrackingStore)]
 
     def counts(self) -> list[int]:
-        ids = array("Q")  # it takes nothing but integers of 0 or more
+        ids: list[int] = []
         for store, names in self._stores:
             counts = store.counts()
             try:
-                ids.extend(map(counts.__getitem__, names))
+                # Most stores give their tables in order, which spares looking each one up.
+                own = list(counts.values()) if list(counts) == names else [counts[name] for name in names]
+                ids += array("Q", own).tolist()  # it takes nothing but integers of 0 or more
             except (KeyError, TypeError, OverflowError):
                 problem = f"must count each of {names} in integers of 0 or more, not {counts}"
                 raise InputError(f"TBE {store.name!r} {problem}") from None
-        return ids.tolist()
+        return ids
 
     def stats(self) -> dict[str, TableStats]:
         return {name: stats for store in self._measured for name, stats in store.stats().items()}

@@ -9,7 +9,6 @@ Reports carry the counts as of the last finished step, never those of a step und
 
 import math
 from collections.abc import Generator, Sequence
-from operator import sub
 from typing import Any, NamedTuple
 
 from evictd_core.division import cut
@@ -62,6 +61,7 @@ class WorkerMachine:
         self._evicting = False
         self._full_since = 0.0
         self._stats = Stats(self._names)
+        self.wants_stats = self._stats.is_due
         self._leaving = False
         self._set_pace(_FIRST_PACE)
         self.disconnect()
@@ -78,7 +78,7 @@ class WorkerMachine:
         self._grant_serial = 0
         self._sent_at = self._heard_at = -math.inf
         self._sent_ids: list[int] = []
-        self._sent_limit = self._sent_room = self._sent_needs = 0
+        self._sent_total = self._sent_limit = self._sent_room = self._sent_needs = 0
         self._evictions.forget_stream()
         self._stats.due_at = math.inf
 
@@ -158,9 +158,6 @@ class WorkerMachine:
             return self._evict_and_finish(ids, local)
         self._finish(ids)
         return None
-
-    def wants_stats(self, now: float) -> bool:
-        return self._stats.is_due(now)
 
     def take_stats(self, measures: Measures, now: float) -> None:
         """Give it the first before training starts."""
@@ -252,7 +249,8 @@ class WorkerMachine:
         if running_low or gave_back or bool(needs) != bool(self._sent_needs):
             self._urgent = True
         elif not self._worth_reporting:
-            moved = sum(map(abs, map(sub, self._ids, self._sent_ids)))
+            # Rises and falls that cancel out wait for the heartbeat; adding them apart would cost every step.
+            moved = abs(sum(self._ids) - self._sent_total) or self._ids != self._sent_ids
             self._worth_reporting = needs > 0 or moved >= self._report_after_ids
 
     def _fill(self, report: pb.Report, now: float) -> None:
@@ -269,5 +267,6 @@ class WorkerMachine:
         if self.answered:
             self._stats.fill(report)
         self._sent_ids, self._sent_at, self._sent_limit = self._ids, now, allowance.limit
+        self._sent_total = sum(self._ids)
         self._sent_room = max(0, allowance.granted - allowance.held)
         self._urgent = self._worth_reporting = False
