@@ -3,7 +3,8 @@
     EVICTD_MOVIELENS=ratings.csv python -m benchmarks.adaptive
 
 Every evictd figure is a whole replay through the production coordinator and tables. The best fixed split is found
-by growing or shrinking one table's share for as long as a replay has fewer misses. Takes about six minutes.
+by growing or shrinking one table's share for as long as a replay has fewer misses. Takes about eight minutes;
+name a log to run only that one.
 """
 
 import itertools

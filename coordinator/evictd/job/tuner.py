@@ -20,7 +20,7 @@ LONGEST_MEMORY, SHORTEST_MEMORY = 8.0, 0.1
 """Evidence loses half its weight each time that missed rows add up to so many targets: the first for small
 tables, whose samples are small, and down to the second for large ones. Counting in misses, not seconds, suits
 any speed of training, and forgets fastest when the split has become wrong."""
-SMALL_TABLE = 512
+SMALL_TABLE = 1024
 """The rows at which the memory is half of the longest."""
 LARGEST_MOVE = 0.1
 """The fraction of the target that may change hands at once."""
