@@ -1,4 +1,4 @@
-"""The daemon's resident memory over 100,000 reconnects, each on a new connection. Takes about four minutes."""
+"""The daemon's resident memory over 100,000 reconnects, each on a new connection. Takes about ten minutes."""
 
 import asyncio
 import contextlib

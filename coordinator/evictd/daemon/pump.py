@@ -64,7 +64,7 @@ class Pump:
     def _deliver(self) -> None:
         """Hand the machine what has come, and gather what comes next for a moment.
 
-        Between two reads gRPC leaves the CPU's caches cold, and reports cost half as much in a batch.
+        Between two reads gRPC leaves the CPU's caches cold, so reports cost less in a batch.
         """
         inbox, self._inbox, now = self._inbox, [], self._loop.time()
         for stream, data in inbox:
