@@ -74,9 +74,8 @@ async def one_round(target, workers):
     scrape = None
     if target.kind == "evictd":
         scrape = asyncio.create_task(asyncio.to_thread(target.daemon.get, "/metrics"))
-        await asyncio.sleep(
-            time.perf_counter_ns() % 20 / 1000
-        )  # so that reports meet every phase of a scrape
+        # So that reports meet every phase of a scrape.
+        await asyncio.sleep(time.perf_counter_ns() % 20 / 1000)
     cpu, began = cpu_seconds(target), time.perf_counter()
     await workers[0].report([ROWS + 1] * TABLES, goodbye=target.kind == "bare")
     await asyncio.wait_for(everyone.wait(), 30)

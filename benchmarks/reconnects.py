@@ -1,8 +1,7 @@
-"""The daemon's resident memory over 100,000 reconnects, each on a new connection. Takes about ten minutes."""
+"""The daemon's resident memory over 100,000 reconnects, beside a bare server's. Takes about six minutes."""
 
 import asyncio
 import contextlib
-import itertools
 import sys
 
 import grpc
@@ -11,6 +10,7 @@ from benchmarks.control.fleet import Worker, hello, server
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 RANKS = 16
+BARE_RECONNECTS = 20_000
 
 
 async def reconnect(address, rank, number):
@@ -32,21 +32,27 @@ async def reconnect(address, rank, number):
         await worker.channel.close()
 
 
-async def main(total):
-    with server("evictd") as target:
-        numbers, sizes = itertools.count(), []
+async def growth(kind, numbers):
+    """Bytes of resident memory for each reconnect, after the first tenth."""
+    with server(kind) as target:
+        sizes, tenth = [], len(numbers) // 10
 
-        async def churn(rank, until):
-            while (number := next(numbers)) < until:
+        async def churn(rank, waiting):
+            for number in waiting:
                 await asyncio.wait_for(reconnect(target.address, rank, number), 30)
 
-        for tenth in range(1, 11):
-            await asyncio.gather(*(churn(rank, total * tenth // 10) for rank in range(RANKS)))
+        for start in range(0, 10 * tenth, tenth):
+            waiting = iter(numbers[start : start + tenth])
+            await asyncio.gather(*(churn(rank, waiting) for rank in range(RANKS)))
             sizes.append(target.process.memory_info().rss)
-            target.daemon.lines.clear()
-            print(f"{total * tenth // 10:>9,} reconnects: {sizes[-1] / 2**20:.1f} MiB", flush=True)
-        refused = target.daemon.metric("evictd_refused_streams_total")
-        print(f"last over first: {sizes[-1] / sizes[0]:.3f} (target: flat); refused: {refused:,.0f}")
+            print(f"{kind}: {start + tenth:>7,} reconnects, {sizes[-1] / 2**20:.1f} MiB", flush=True)
+    return (sizes[-1] - sizes[0]) / (9 * tenth)
+
+
+async def main(total):
+    ours = await growth("evictd", range(total))
+    bare = await growth("bare", range(0, 4 * BARE_RECONNECTS, 4))  # it knows only dropped connections
+    print(f"bytes for each reconnect: {ours:.0f}, bare {bare:.0f} (target: flat)")
 
 
 if __name__ == "__main__":

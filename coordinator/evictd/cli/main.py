@@ -63,7 +63,6 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log lines would break the daemon's format
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(
-                errors="replace"
-            )  # a terminal that cannot show a bar or an accent is no reason to fail
+            # A terminal that cannot show a bar or an accent is no reason to fail.
+            reconfigure(errors="replace")
     cli(prog_name="evictd")

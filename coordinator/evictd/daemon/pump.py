@@ -72,9 +72,8 @@ class Pump:
                 self._machine.receive(stream, pb.AttachRequest.FromString(data), now)
             except DecodeError:
                 self._machine.refuse(stream, malformed("the message is not an AttachRequest"))
-            except (
-                Exception
-            ):  # a bug must not cost the rest of the batch; this worker starts clean on a new stream
+            except Exception:
+                # A bug must not cost the rest of the batch. This worker starts clean on a new stream.
                 logging.getLogger("evictd").exception("message_failed")
                 self._machine.refuse(stream, Refusal(grpc.StatusCode.INTERNAL, "see the daemon's log"))
         # A small job sends too few to gain anything, and its short steps would feel the wait.

@@ -143,9 +143,8 @@ class Holding:
     def measure(self, counts: Sequence[int]) -> tuple[Counts, int, int]:
         """A report's counts, their bytes, and the part of those that is charged to the worker."""
         ids = np.asarray(counts, np.uint64)
-        total = (
-            float(self.row_bytes.dot(ids)) + self._all_fixed_bytes
-        )  # in floats, absurd counts cannot overflow
+        # In floats, absurd counts cannot overflow.
+        total = float(self.row_bytes.dot(ids)) + self._all_fixed_bytes
         check_plausible("the size of the rank's tables in bytes", total)
         charged = total
         if self.most_replicas > 1:

@@ -36,9 +36,8 @@ class Curves:
         dear = float(hits.max()) + 1
         cheap = dear / total * 1e-9
         if bought(cheap).sum() <= total:
-            return fit(
-                bought(cheap), total, floors, caps
-            )  # all that is worth keeping fits, with room to spare
+            # All that is worth keeping fits, with room to spare.
+            return fit(bought(cheap), total, floors, caps)
         for _ in range(_HALVINGS):
             price = (cheap * dear) ** 0.5
             cheap, dear = (price, dear) if bought(price).sum() > total else (cheap, price)
