@@ -22,8 +22,9 @@ tbe = DynamicTBE("tbe", [Table("t", dim=256)])
 def train(step):
     tbe({"t": torch.arange(step * 1000, (step + 1) * 1000)})["t"].sum().backward()
 
-train(0)
-tbe.evict({"t": 500})
+for step, keep in enumerate([9000] * 12 + [500, 9000, 0]):  # compiling a kernel takes more than the limit leaves
+    train(-step)
+    tbe.evict({"t": keep})
 pathlib.Path(sys.argv[1], "cgroup.procs").write_text(str(os.getpid()))  # only what it takes from here on counts
 with Agent([tbe], sys.argv[2]) if sys.argv[2:] else contextlib.nullcontext() as agent:
     for step in range(1, 600):
@@ -73,7 +74,8 @@ def test_host_pressure_saves_a_run_that_is_far_under_its_target(container):
         )
 
     assert train().returncode == -signal.SIGKILL
-    with Daemon("--memory-target", "100GiB") as daemon:
+    # The default 5% of so small a limit is less than a few steps' own tensors.
+    with Daemon("--memory-target", "100GiB", "--min-free", "15%") as daemon:
         finished = train(daemon.address)
         assert (finished.returncode, finished.stderr) == (0, "")
         assert ROOM / 4 < int(finished.stdout) < ROOM
