@@ -93,3 +93,19 @@ def test_an_automatic_target_is_for_one_replica():
 def test_an_automatic_target_needs_the_hosts_memory():
     with pytest.raises(InputError, match="cannot read the memory of its host"):
         Rig("auto").join(0, TABLES)
+
+
+def test_grants_between_two_cuts_cannot_nibble_a_host_down_to_nothing():
+    rig = Rig(10**12)
+    tables = []
+
+    def memory():
+        return 100 * MB, 40 * MB - sum(store.nbytes for store in tables)
+
+    trainer = rig.join(0, TABLES, host="a", host_memory=memory)
+    tables += trainer.tables
+    for _ in range(300):  # steps so short that a cut is refilled long before the next may come
+        tables[0].add({"wide": 300})
+        assert memory()[1] >= 2.5 * MB
+        trainer.stores.step(trainer.machine, rig.now)
+        rig.exchange(0.002)

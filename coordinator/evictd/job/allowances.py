@@ -181,7 +181,7 @@ def _host_room(worker: Worker) -> int:
     host = worker.host
     if not host.total:
         return 2**62
-    return host.free // (2 * len(host.workers) * worker.holding.most_replicas)
+    return max(0, host.free - host.untouchable) // (2 * len(host.workers) * worker.holding.most_replicas)
 
 
 def _should_rise(worker: Worker, room: int, even_room: int) -> bool:

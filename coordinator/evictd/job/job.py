@@ -194,6 +194,7 @@ class Job:
         if total := memory.total_bytes:
             self._changed |= total != host.total and self.config.memory_target == "auto"
             host.total, host.free = total, min(total, memory.free_bytes)
+            host.untouchable = int(total * self.config.min_free / 2)
             self.judge.note_host(host)
         if evictions := report.evictions:  # protobuf is slow to loop over nothing
             for eviction in evictions:

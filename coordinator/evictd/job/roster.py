@@ -32,6 +32,8 @@ class Host:
     total: int = 0
     """0 until a rank has reported it."""
     free: int = 0
+    untouchable: int = 0
+    """Free bytes that no allowance may reach into: half of `min_free`, so that pressure fires well before."""
     used: int = 0
     """DDR that its ranks account for: dynamic tables and footprints."""
 
