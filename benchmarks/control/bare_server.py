@@ -5,8 +5,8 @@ import resource
 
 import grpc
 
-from evictd.daemon.pump import SERVICE
 from evictd.daemon.serve import SERVER_OPTIONS
+from evictd.daemon.streams import SERVICE
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 TABLES = 100

@@ -14,7 +14,7 @@ from evictd_core.footprint import DEFAULT_RESERVED
 from evictd_core.rule import TableRule, Victims, check_trigger_counts
 from evictd_core.tables import check_name
 from evictd_core.units import LARGEST, format_size, parse_count, parse_duration, parse_size
-from evictd_proto.channel import DEFAULT_ADDRESS
+from evictd_proto import DEFAULT_ADDRESS
 
 FORMAT_VERSION = 1
 

@@ -8,9 +8,8 @@ from typing import Self
 import grpc
 
 from evictd_core.errors import InputError
-
-PROTOCOL = 1
-DEFAULT_ADDRESS = "127.0.0.1:7451"
+from evictd_proto import DEFAULT_ADDRESS as DEFAULT_ADDRESS
+from evictd_proto import PROTOCOL as PROTOCOL
 
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # http_proxy would capture even localhost

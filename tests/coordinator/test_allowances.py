@@ -2,7 +2,7 @@
 
 import pytest
 
-from evictd.job.checks import Refusal
+from evictd.job.refusals import Refusal
 from evictd_core.errors import InputError
 from evictd_proto.v1 import operator_pb2 as operator
 from tests.support.counting import spec

@@ -7,8 +7,8 @@ import pytest
 
 from evictd.config import Config
 from evictd.daemon.metrics import Reading, families
-from evictd.job.checks import Refusal
 from evictd.job.machine import CoordinatorMachine
+from evictd.job.refusals import Refusal
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from evictd.config import TableConfig
-from evictd.job.checks import Refusal
+from evictd.job.refusals import Refusal
 from evictd_core.tables import Placement
 from evictd_proto.v1 import operator_pb2 as operator
 from tests.support.counting import spec

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from evictd.config import Config
-from evictd.job.checks import Refusal
+from evictd.job.refusals import Code, Refusal
 from evictd_core.errors import InputError
 from evictd_proto.channel import read_secret, read_token
 
@@ -44,12 +44,10 @@ class Tokens:
         if self._operator and hmac.compare_digest(given, self._operator):
             return
         if self._worker and not hmac.compare_digest(given, self._worker):
-            raise Refusal(
-                grpc.StatusCode.UNAUTHENTICATED, "the token is wrong" if given else "a token is needed"
-            )
+            raise Refusal(Code.UNAUTHENTICATED, "the token is wrong" if given else "a token is needed")
         if changes:
             lack = "" if self._operator else ", and the daemon has no operator_token_file"
-            raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"this call needs the operator's token{lack}")
+            raise Refusal(Code.PERMISSION_DENIED, f"this call needs the operator's token{lack}")
 
 
 def split_address(key: str, address: str) -> tuple[str, int]:

@@ -9,10 +9,10 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from evictd.daemon.access import Context, Tokens
-from evictd.daemon.pump import Pump
 from evictd.daemon.state_file import write_overrides
-from evictd.job.checks import Refusal, malformed
+from evictd.daemon.streams import StreamServer
 from evictd.job.machine import CoordinatorMachine
+from evictd.job.refusals import Code, Refusal, malformed
 from evictd.job.status import snapshot
 from evictd_core.errors import InputError
 from evictd_core.units import LARGEST
@@ -26,9 +26,9 @@ class Operators:
     """Each method is named for the call that it answers."""
 
     def __init__(
-        self, machine: CoordinatorMachine, pump: Pump, tokens: Tokens, state_file: Path | None
+        self, machine: CoordinatorMachine, streams: StreamServer, tokens: Tokens, state_file: Path | None
     ) -> None:
-        self._machine, self._pump, self._tokens, self._state_file = machine, pump, tokens, state_file
+        self._machine, self._streams, self._tokens, self._state_file = machine, streams, tokens, state_file
         self._now = asyncio.get_running_loop().time
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -109,9 +109,9 @@ class Operators:
             except Refusal as refusal:
                 code, reason = refusal.code, str(refusal)
             except InputError as error:
-                code, reason = grpc.StatusCode.FAILED_PRECONDITION, str(error)
+                code, reason = Code.FAILED_PRECONDITION, str(error)
             finally:
-                self._pump.run()
-            return await context.abort(code, reason)
+                self._streams.run()
+            return await context.abort(grpc.StatusCode[code.name], reason)
 
         return call

@@ -9,7 +9,7 @@ from pathlib import Path
 from evictd.config import RESTART_KEYS, Config
 from evictd.config_file import MAX_FILE_BYTES
 from evictd.daemon.access import Tokens
-from evictd.daemon.pump import Pump
+from evictd.daemon.streams import StreamServer
 from evictd.job.machine import CoordinatorMachine
 from evictd_core.errors import InputError
 
@@ -26,9 +26,9 @@ def content_of(path: Path | None) -> bytes | None:
 
 class Reloader:
     def __init__(
-        self, load: Callable[[], Config], machine: CoordinatorMachine, pump: Pump, tokens: Tokens
+        self, load: Callable[[], Config], machine: CoordinatorMachine, streams: StreamServer, tokens: Tokens
     ) -> None:
-        self._load, self._machine, self._pump, self._tokens = load, machine, pump, tokens
+        self._load, self._machine, self._streams, self._tokens = load, machine, streams, tokens
 
     async def watch(self, path: Path | None, loaded: bytes | None) -> None:
         """`loaded` is what the file held when the daemon read it."""
@@ -58,4 +58,4 @@ class Reloader:
         journal.info("config_reloaded", memory_target=new.memory_target)
         if fixed:
             journal.warn("restart_needed", keys=list(fixed))
-        self._pump.run()
+        self._streams.run()

@@ -14,12 +14,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from evictd.config import Config
-from evictd.daemon import operators, pump
+from evictd.daemon import operators
 from evictd.daemon.access import Tokens, listen
 from evictd.daemon.logs import log, set_up_logging
 from evictd.daemon.metrics import Reading
 from evictd.daemon.reloading import Reloader, content_of
 from evictd.daemon.state_file import read_overrides, state_path
+from evictd.daemon.streams import SERVICE, StreamServer
 from evictd.daemon.web import WebServer
 from evictd.job.checks import MAX_MESSAGE_BYTES, MAX_WORKERS
 from evictd.job.machine import CoordinatorMachine
@@ -65,7 +66,7 @@ async def _serve(
     tokens, state_file = Tokens(config), state_path(config)
     machine = CoordinatorMachine(config, loop.time(), log=log, epoch=time.time() - loop.time())
     machine.override(overrides := read_overrides(state_file))
-    streams = pump.Pump(machine, tokens)
+    streams = StreamServer(machine, tokens)
     reloader = Reloader(load, machine, streams, tokens)
 
     stopping = asyncio.Event()
@@ -78,9 +79,9 @@ async def _serve(
     server.add_generic_rpc_handlers((streams.handler(), calls.handler()))
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    for service in (pump.SERVICE, operators.SERVICE):
+    for service in (SERVICE, operators.SERVICE):
         await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
-    services = (pump.SERVICE, operators.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    services = (SERVICE, operators.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(services, server)
 
     address = listen(server, config)

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evictd.config import Config
-from evictd.job.checks import MAX_SHARDS, MAX_TABLES, check_limit, check_plausible, conflict
+from evictd.job.checks import MAX_SHARDS, MAX_TABLES, check_limit, check_plausible
+from evictd.job.refusals import conflict
 from evictd_core.division import Counts
 from evictd_core.errors import InputError
 from evictd_core.rule import TableRule, check_trigger_counts

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from grpc import StatusCode
-
+from evictd.job.refusals import Code, Refusal, malformed
 from evictd_core.summaries import MAX_BANDS, SCORE_POINTS
 from evictd_core.tables import AGE_BOUNDS, MAX_NAME_LENGTH
 from evictd_core.units import LARGEST
-from evictd_proto.channel import PROTOCOL
+from evictd_proto import PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 MAX_WORKERS = 65_536
@@ -22,25 +21,9 @@ MAX_EVICTIONS_IN_REPORT = 2 * MAX_TABLES
 HELLO_TIMEOUT = 10.0
 
 
-class Refusal(Exception):
-    """Ends one stream or call, with a status that says why."""
-
-    def __init__(self, code: StatusCode, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
-
-
-def malformed(reason: str) -> Refusal:
-    return Refusal(StatusCode.INVALID_ARGUMENT, reason)
-
-
-def conflict(reason: str) -> Refusal:
-    return Refusal(StatusCode.FAILED_PRECONDITION, reason)
-
-
 def check_limit(what: str, value: int, limit: int) -> None:
     if value > limit:
-        raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{what} is {value:,}, and the limit is {limit:,}")
+        raise Refusal(Code.RESOURCE_EXHAUSTED, f"{what} is {value:,}, and the limit is {limit:,}")
 
 
 def check_plausible(what: str, value: float, limit: int = MAX_WORKER_BYTES) -> None:
@@ -52,7 +35,7 @@ def check_hello(hello: pb.Hello) -> None:
     """Everything that can be checked without knowing the job."""
     if hello.protocol > PROTOCOL:
         reason = f"the worker speaks protocol {hello.protocol} and this daemon {PROTOCOL}; upgrade the daemon"
-        raise Refusal(StatusCode.UNIMPLEMENTED, reason)
+        raise Refusal(Code.UNIMPLEMENTED, reason)
     if hello.protocol == 0:
         raise malformed(f"the hello names no protocol; set it to {PROTOCOL}")
     check_limit("the world size", hello.world_size, MAX_WORKERS)
@@ -169,4 +152,4 @@ class RateLimit:
         self._refilled = now
         if self._tokens < 0:
             reason = f"more than {MAX_REPORTS_PER_SECOND:,} reports a second; follow the pace"
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, reason)
+            raise Refusal(Code.RESOURCE_EXHAUSTED, reason)

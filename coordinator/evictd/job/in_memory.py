@@ -2,11 +2,10 @@
 
 from typing import Protocol
 
-from grpc import StatusCode
-
 from evictd.config import Config
 from evictd.job.journal import Log
 from evictd.job.machine import CoordinatorMachine
+from evictd.job.refusals import Code
 from evictd.job.roster import Stream
 from evictd_core.errors import InputError
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -51,7 +50,7 @@ class InMemoryJob:
                     self.peers[stream].receive(response, self.now)
                 if stream.ended:
                     self.peers.pop(stream, None)
-                    if stream.ended.code not in (StatusCode.OK, StatusCode.ABORTED):
+                    if stream.ended.code not in (Code.OK, Code.ABORTED):
                         raise InputError(str(stream.ended))
             due = min([coordinator.next_due, *(peer.next_due for peer in self.peers.values())])
             if due > self.now + 2 * _MOMENT:

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 
-from grpc import StatusCode
-
 from evictd.config import Config
 from evictd.job.allowances import Allowances
 from evictd.job.catalog import Catalog, Declaration, Holding
-from evictd.job.checks import Refusal, conflict
 from evictd.job.commands import Commands
 from evictd.job.journal import Journal
 from evictd.job.judge import Judge
 from evictd.job.pace import Timing
 from evictd.job.pressure import automatic_target
+from evictd.job.refusals import Code, Refusal, conflict
 from evictd.job.roster import Roster, Stream, Worker
 from evictd.job.shards import Shards
 from evictd.job.tuner import SplitInputs, Tuner
@@ -113,7 +111,7 @@ class Job:
         if report.goodbye:
             self.journal.info("worker_left", rank=worker.rank, step=worker.step)
             stream.worker = worker.stream = None
-            stream.ended = Refusal(StatusCode.OK, "goodbye")
+            stream.ended = Refusal(Code.OK, "goodbye")
             self.remove(worker, now)
             self._wake(stream)
             return
@@ -276,6 +274,6 @@ class Job:
 
     def _end_stream(self, worker: Worker, reason: str) -> None:
         assert worker.stream is not None
-        worker.stream.ended, worker.stream.worker = Refusal(StatusCode.ABORTED, reason), None
+        worker.stream.ended, worker.stream.worker = Refusal(Code.ABORTED, reason), None
         self._wake(worker.stream)
         worker.stream = None

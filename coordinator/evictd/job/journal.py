@@ -53,10 +53,12 @@ class TableTotals:
 
 
 class Journal:
-    def __init__(self, log: Log, epoch: float) -> None:
+    def __init__(self, log: Log, epoch: float, started: float) -> None:
         """`epoch` is the Unix time at which the machine's clock read 0."""
         self._log = log
-        self.epoch = epoch
+        self.epoch, self.started = epoch, started
+        self.reached = False
+        """Whether any worker has been let in."""
         self.decisions: deque[operator.Decision] = deque(maxlen=HISTORY_LENGTH)
         self.share_changes: deque[operator.ShareChange] = deque(maxlen=100)
         self.last_id = 0
@@ -71,6 +73,7 @@ class Journal:
         self.reports = 0
         self.commands = 0
         self.share_moves = 0
+        self.dropped_statistics = 0
         self.latency = Histogram([0] * (len(LATENCY_BOUNDS) + 1))
 
     def info(self, event: str, **fields: object) -> None:
@@ -79,12 +82,17 @@ class Journal:
     def warn(self, event: str, **fields: object) -> None:
         self._log(logging.WARNING, event, fields)
 
-    def refused(self, code: str, reason: str) -> None:
+    def refused(self, code: str, reason: str, now: float) -> None:
         """A refused worker tries again every second, so a reason that was logged lately is not logged again."""
         self.refusals[code] += 1
         if reason not in self._recent_refusals:
             self._recent_refusals.append(reason)
             self.warn("refused", code=code, cause=reason)
+
+    def describe(self, status: operator.GetStatusResponse, now: float) -> None:
+        """Fill in the part of a status that outlasts a job."""
+        status.reached, status.uptime_seconds = self.reached, now - self.started
+        status.dropped_statistics = self.dropped_statistics
 
     def decided(self, decision: operator.Decision) -> None:
         """Give a decision its ID and put it on record."""

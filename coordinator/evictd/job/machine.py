@@ -7,13 +7,13 @@ A shell drives it so. After any event, call `advance` once `next_due` has come. 
 from itertools import islice
 
 import numpy as np
-from grpc import StatusCode
 
 from evictd.config import Config
 from evictd.job.catalog import check_thresholds, declarations_in
-from evictd.job.checks import RateLimit, Refusal, check_hello, check_report, conflict, malformed
+from evictd.job.checks import RateLimit, check_hello, check_report
 from evictd.job.job import Job
 from evictd.job.journal import Journal, Log
+from evictd.job.refusals import Code, Refusal, conflict, malformed
 from evictd.job.roster import Roster, Stream
 from evictd_core.division import apportion
 from evictd_core.errors import InputError
@@ -28,7 +28,7 @@ class CoordinatorMachine:
         """`epoch` is the Unix time at which the clock that gives `now` read 0."""
         self.config = config
         self.overrides = operator.Overrides()
-        self.journal = Journal(log, epoch)
+        self.journal = Journal(log, epoch, now)
         self._started = now
         self.woken: dict[Stream, None] = {}
         self.job = self._new_job(config.job or "", world_size=0)
@@ -56,10 +56,10 @@ class CoordinatorMachine:
             else:
                 self._greet(stream, request.hello, now)
         except Refusal as refusal:
-            self.refuse(stream, refusal)
+            self.refuse(stream, refusal, now)
 
-    def refuse(self, stream: Stream, refusal: Refusal) -> None:
-        self.journal.refused(refusal.code.name, str(refusal))
+    def refuse(self, stream: Stream, refusal: Refusal, now: float) -> None:
+        self.journal.refused(refusal.code.name, str(refusal), now)
         self.close(stream)
         self.end(stream, refusal)
 
@@ -162,9 +162,7 @@ class CoordinatorMachine:
     def remove_rank(self, rank: int, now: float) -> None:
         roster = self.job.roster
         if rank >= roster.world_size:
-            raise Refusal(
-                StatusCode.NOT_FOUND, f"there is no rank {rank}; the world size is {roster.world_size}"
-            )
+            raise Refusal(Code.NOT_FOUND, f"there is no rank {rank}; the world size is {roster.world_size}")
         if worker := roster.workers.get(rank):
             if self.job.is_live(worker, now):
                 raise conflict(f"rank {rank} is live; stop its process first")
@@ -186,7 +184,7 @@ class CoordinatorMachine:
         holder = job.roster.workers.get(hello.rank)
         if holder and holder.incarnation != hello.incarnation and job.is_live(holder, now):
             reason = f"rank {hello.rank} is held by a live process on host {holder.host.name!r}"
-            raise Refusal(StatusCode.ALREADY_EXISTS, reason)
+            raise Refusal(Code.ALREADY_EXISTS, reason)
 
         declarations = declarations_in(hello)
         holding = None
@@ -205,6 +203,7 @@ class CoordinatorMachine:
         if job is not self.job:
             self._replace_job(job, hello, now)
         job.admit(stream, hello, declarations, holding, now)
+        self.journal.reached = True
 
     def _new_job(self, name: str, world_size: int) -> Job:
         return Job(
@@ -225,6 +224,4 @@ class CoordinatorMachine:
 
 def _not_found(kind: str, name: str, names: list[str]) -> Refusal:
     known = ", ".join(map(repr, sorted(names)[:20])) + (", ..." if len(names) > 20 else "")
-    return Refusal(
-        StatusCode.NOT_FOUND, f"there is no {kind} named {name[:256]!r}; the job has {known or 'none'}"
-    )
+    return Refusal(Code.NOT_FOUND, f"there is no {kind} named {name[:256]!r}; the job has {known or 'none'}")

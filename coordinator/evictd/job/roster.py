@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from evictd.job.catalog import Holding
-from evictd.job.checks import RateLimit, Refusal
+from evictd.job.checks import RateLimit
+from evictd.job.refusals import Refusal
 from evictd_core.footprint import Footprint, TierUse
 from evictd_proto.v1 import coordinator_pb2 as pb
 

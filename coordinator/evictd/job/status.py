@@ -43,6 +43,7 @@ def snapshot(job: Job, now: float, limit: int = 0) -> operator.GetStatusResponse
         saving_from_more_memory=job.tuner.saving_from_more_memory,
         saving_from_advice=job.tuner.saving_from_advice,
     )
+    job.journal.describe(status, now)
     rule = job.judge.rule()
     _add_tables(status, job, rule)
     status.warnings.extend(_warnings(job, rule, status))

@@ -24,7 +24,7 @@ class AttachResponse(_message.Message):
     def __init__(self, grant: _Optional[_Union[Grant, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., command: _Optional[_Union[Command, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "rank", "world_size", "incarnation", "host", "tbes", "footprint", "last_command_id", "report")
+    __slots__ = ("protocol", "job", "rank", "world_size", "incarnation", "host", "tbes", "footprint", "last_command_id", "report", "newest_protocol", "memory_limit_id")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,8 @@ class Hello(_message.Message):
     FOOTPRINT_FIELD_NUMBER: _ClassVar[int]
     LAST_COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_ID_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     rank: int
@@ -45,7 +47,9 @@ class Hello(_message.Message):
     footprint: Footprint
     last_command_id: int
     report: Report
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., host: _Optional[str] = ..., tbes: _Optional[_Iterable[_Union[Tbe, _Mapping]]] = ..., footprint: _Optional[_Union[Footprint, _Mapping]] = ..., last_command_id: _Optional[int] = ..., report: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    newest_protocol: int
+    memory_limit_id: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., incarnation: _Optional[str] = ..., host: _Optional[str] = ..., tbes: _Optional[_Iterable[_Union[Tbe, _Mapping]]] = ..., footprint: _Optional[_Union[Footprint, _Mapping]] = ..., last_command_id: _Optional[int] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., newest_protocol: _Optional[int] = ..., memory_limit_id: _Optional[str] = ...) -> None: ...
 
 class Tbe(_message.Message):
     __slots__ = ("name", "tables", "partial")
@@ -114,7 +118,7 @@ class TierUse(_message.Message):
     def __init__(self, static_bytes: _Optional[int] = ..., dense_bytes: _Optional[int] = ..., kjt_bytes: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("step", "ids", "evictions", "grant_serial", "allowance_bytes", "demand_bytes", "needs_bytes", "host_memory", "stats", "goodbye")
+    __slots__ = ("step", "ids", "evictions", "grant_serial", "allowance_bytes", "demand_bytes", "needs_bytes", "host_memory", "stats", "goodbye", "dropped_statistics")
     STEP_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +129,7 @@ class Report(_message.Message):
     HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_STATISTICS_FIELD_NUMBER: _ClassVar[int]
     step: int
     ids: _containers.RepeatedScalarFieldContainer[int]
     evictions: _containers.RepeatedCompositeFieldContainer[Eviction]
@@ -135,21 +140,24 @@ class Report(_message.Message):
     host_memory: HostMemory
     stats: _containers.RepeatedCompositeFieldContainer[TableStats]
     goodbye: bool
-    def __init__(self, step: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., evictions: _Optional[_Iterable[_Union[Eviction, _Mapping]]] = ..., grant_serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., demand_bytes: _Optional[int] = ..., needs_bytes: _Optional[int] = ..., host_memory: _Optional[_Union[HostMemory, _Mapping]] = ..., stats: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., goodbye: bool = ...) -> None: ...
+    dropped_statistics: int
+    def __init__(self, step: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., evictions: _Optional[_Iterable[_Union[Eviction, _Mapping]]] = ..., grant_serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., demand_bytes: _Optional[int] = ..., needs_bytes: _Optional[int] = ..., host_memory: _Optional[_Union[HostMemory, _Mapping]] = ..., stats: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., goodbye: bool = ..., dropped_statistics: _Optional[int] = ...) -> None: ...
 
 class Eviction(_message.Message):
-    __slots__ = ("command_id", "tables", "freed_ids", "left_ids", "error")
+    __slots__ = ("command_id", "tables", "freed_ids", "left_ids", "error", "declined")
     COMMAND_ID_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     FREED_IDS_FIELD_NUMBER: _ClassVar[int]
     LEFT_IDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
     command_id: int
     tables: _containers.RepeatedScalarFieldContainer[int]
     freed_ids: _containers.RepeatedScalarFieldContainer[int]
     left_ids: _containers.RepeatedScalarFieldContainer[int]
     error: str
-    def __init__(self, command_id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., freed_ids: _Optional[_Iterable[int]] = ..., left_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ...) -> None: ...
+    declined: bool
+    def __init__(self, command_id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., freed_ids: _Optional[_Iterable[int]] = ..., left_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ..., declined: bool = ...) -> None: ...
 
 class HostMemory(_message.Message):
     __slots__ = ("total_bytes", "free_bytes")
@@ -192,16 +200,22 @@ class MissCurve(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., hits: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("serial", "allowance_bytes", "refused", "unlimited")
+    __slots__ = ("serial", "allowance_bytes", "refused", "unlimited", "firm", "part_ids", "halt")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     UNLIMITED_FIELD_NUMBER: _ClassVar[int]
+    FIRM_FIELD_NUMBER: _ClassVar[int]
+    PART_IDS_FIELD_NUMBER: _ClassVar[int]
+    HALT_FIELD_NUMBER: _ClassVar[int]
     serial: int
     allowance_bytes: int
     refused: bool
     unlimited: bool
-    def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ...) -> None: ...
+    firm: bool
+    part_ids: _containers.RepeatedScalarFieldContainer[int]
+    halt: str
+    def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ..., firm: bool = ..., part_ids: _Optional[_Iterable[int]] = ..., halt: _Optional[str] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores", "stats_after_eviction")
@@ -222,11 +236,13 @@ class Pace(_message.Message):
     def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ..., wants_scores: bool = ..., stats_after_eviction: bool = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "tables", "keep_ids")
+    __slots__ = ("id", "tables", "keep_ids", "while_free_below")
     ID_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     KEEP_IDS_FIELD_NUMBER: _ClassVar[int]
+    WHILE_FREE_BELOW_FIELD_NUMBER: _ClassVar[int]
     id: int
     tables: _containers.RepeatedScalarFieldContainer[int]
     keep_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., keep_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    while_free_below: int
+    def __init__(self, id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., keep_ids: _Optional[_Iterable[int]] = ..., while_free_below: _Optional[int] = ...) -> None: ...

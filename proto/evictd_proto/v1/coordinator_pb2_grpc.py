@@ -12,6 +12,8 @@ class CoordinatorServiceStub(object):
     while. When the stream ends it drops the commands that it has not begun, keeps its allowance, and opens
     another stream about a second later, whatever the status was.
 
+    This file describes protocol 2. Fields marked (2) are ignored by a peer of protocol 1, and work without it.
+
     If the daemon has a token, send it as the metadata "authorization: Bearer TOKEN".
     """
 
@@ -35,6 +37,8 @@ class CoordinatorServiceServicer(object):
     while. When the stream ends it drops the commands that it has not begun, keeps its allowance, and opens
     another stream about a second later, whatever the status was.
 
+    This file describes protocol 2. Fields marked (2) are ignored by a peer of protocol 1, and work without it.
+
     If the daemon has a token, send it as the metadata "authorization: Bearer TOKEN".
     """
 
@@ -42,7 +46,7 @@ class CoordinatorServiceServicer(object):
         """A worker's one stream. The coordinator ends it with:
         INVALID_ARGUMENT     a malformed message, or one out of order
         FAILED_PRECONDITION  another job, another world size, or a table that other ranks declare differently
-        ALREADY_EXISTS       another live process has this rank
+        ALREADY_EXISTS       another live process has this rank, or another job has only just fallen silent
         UNIMPLEMENTED        a newer protocol
         RESOURCE_EXHAUSTED   a limit was passed
         UNAUTHENTICATED      a missing or wrong token
@@ -75,6 +79,8 @@ class CoordinatorService(object):
     A worker opens one stream, sends a Hello, and then Reports. It reads Grants, Paces and Commands all the
     while. When the stream ends it drops the commands that it has not begun, keeps its allowance, and opens
     another stream about a second later, whatever the status was.
+
+    This file describes protocol 2. Fields marked (2) are ignored by a peer of protocol 1, and work without it.
 
     If the daemon has a token, send it as the metadata "authorization: Bearer TOKEN".
     """

@@ -12,7 +12,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice")
+    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice", "held_back", "reached", "uptime_seconds", "refusals", "dropped_statistics", "hosts_under_pressure")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,13 @@ class GetStatusResponse(_message.Message):
         key: str
         value: TableStatus
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TableStatus, _Mapping]] = ...) -> None: ...
+    class HostsUnderPressureEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +63,12 @@ class GetStatusResponse(_message.Message):
     HOST_COUNT_FIELD_NUMBER: _ClassVar[int]
     SAVING_FROM_MORE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SAVING_FROM_ADVICE_FIELD_NUMBER: _ClassVar[int]
+    HELD_BACK_FIELD_NUMBER: _ClassVar[int]
+    REACHED_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_UNDER_PRESSURE_FIELD_NUMBER: _ClassVar[int]
     version: str
     job: str
     memory_target: int
@@ -78,15 +91,35 @@ class GetStatusResponse(_message.Message):
     host_count: int
     saving_from_more_memory: float
     saving_from_advice: float
-    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ...) -> None: ...
+    held_back: str
+    reached: bool
+    uptime_seconds: float
+    refusals: _containers.RepeatedCompositeFieldContainer[RefusalStatus]
+    dropped_statistics: int
+    hosts_under_pressure: _containers.ScalarMap[str, int]
+    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ..., held_back: _Optional[str] = ..., reached: bool = ..., uptime_seconds: _Optional[float] = ..., refusals: _Optional[_Iterable[_Union[RefusalStatus, _Mapping]]] = ..., dropped_statistics: _Optional[int] = ..., hosts_under_pressure: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class RefusalStatus(_message.Message):
+    __slots__ = ("code", "cause", "attempts", "seconds_ago")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_AGO_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    cause: str
+    attempts: int
+    seconds_ago: float
+    def __init__(self, code: _Optional[str] = ..., cause: _Optional[str] = ..., attempts: _Optional[int] = ..., seconds_ago: _Optional[float] = ...) -> None: ...
 
 class Overrides(_message.Message):
-    __slots__ = ("memory_target", "paused")
+    __slots__ = ("memory_target", "paused", "ceiling")
     MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
+    CEILING_FIELD_NUMBER: _ClassVar[int]
     memory_target: int
     paused: bool
-    def __init__(self, memory_target: _Optional[int] = ..., paused: bool = ...) -> None: ...
+    ceiling: int
+    def __init__(self, memory_target: _Optional[int] = ..., paused: bool = ..., ceiling: _Optional[int] = ...) -> None: ...
 
 class TbeStatus(_message.Message):
     __slots__ = ("ids", "trigger_count", "bytes", "share")
@@ -101,7 +134,7 @@ class TbeStatus(_message.Message):
     def __init__(self, ids: _Optional[int] = ..., trigger_count: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ...) -> None: ...
 
 class TableStatus(_message.Message):
-    __slots__ = ("tbe", "ids", "bytes", "share", "trigger_count", "keep_limit", "trigger_count_per_rank", "row_bytes", "shards", "blocks", "replicas", "evictable", "evicted", "evicted_bytes", "lookups", "misses", "turned_away", "returns", "advice")
+    __slots__ = ("tbe", "ids", "bytes", "share", "trigger_count", "keep_limit", "trigger_count_per_rank", "row_bytes", "shards", "blocks", "replicas", "evictable", "evicted", "evicted_bytes", "lookups", "misses", "turned_away", "returns", "advice", "at_floor")
     TBE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +154,7 @@ class TableStatus(_message.Message):
     TURNED_AWAY_FIELD_NUMBER: _ClassVar[int]
     RETURNS_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
+    AT_FLOOR_FIELD_NUMBER: _ClassVar[int]
     tbe: str
     ids: int
     bytes: int
@@ -140,7 +174,8 @@ class TableStatus(_message.Message):
     turned_away: int
     returns: int
     advice: Advice
-    def __init__(self, tbe: _Optional[str] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_limit: _Optional[int] = ..., trigger_count_per_rank: _Optional[int] = ..., row_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., blocks: _Optional[int] = ..., replicas: _Optional[int] = ..., evictable: bool = ..., evicted: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ...) -> None: ...
+    at_floor: str
+    def __init__(self, tbe: _Optional[str] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_limit: _Optional[int] = ..., trigger_count_per_rank: _Optional[int] = ..., row_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., blocks: _Optional[int] = ..., replicas: _Optional[int] = ..., evictable: bool = ..., evicted: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., at_floor: _Optional[str] = ...) -> None: ...
 
 class Advice(_message.Message):
     __slots__ = ("share", "saving_from_more_memory", "byte_value")
@@ -186,7 +221,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., state: _Optional[str] = ..., seconds_since_report: _Optional[float] = ..., step: _Optional[int] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., charged_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., full: bool = ..., memory: _Optional[_Mapping[str, TierStatus]] = ...) -> None: ...
 
 class HostStatus(_message.Message):
-    __slots__ = ("name", "ranks", "free_bytes", "memory")
+    __slots__ = ("name", "ranks", "free_bytes", "memory", "pressure", "shortfall_bytes")
     class MemoryEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -198,11 +233,15 @@ class HostStatus(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PRESSURE_FIELD_NUMBER: _ClassVar[int]
+    SHORTFALL_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     ranks: int
     free_bytes: int
     memory: _containers.MessageMap[str, TierStatus]
-    def __init__(self, name: _Optional[str] = ..., ranks: _Optional[int] = ..., free_bytes: _Optional[int] = ..., memory: _Optional[_Mapping[str, TierStatus]] = ...) -> None: ...
+    pressure: str
+    shortfall_bytes: int
+    def __init__(self, name: _Optional[str] = ..., ranks: _Optional[int] = ..., free_bytes: _Optional[int] = ..., memory: _Optional[_Mapping[str, TierStatus]] = ..., pressure: _Optional[str] = ..., shortfall_bytes: _Optional[int] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("dynamic_bytes", "static_bytes", "dense_bytes", "kjt_bytes", "usable_bytes", "usage")
@@ -350,12 +389,14 @@ class SetPausedResponse(_message.Message):
     def __init__(self, stored: bool = ...) -> None: ...
 
 class SetTargetRequest(_message.Message):
-    __slots__ = ("memory_target", "force")
+    __slots__ = ("memory_target", "force", "ceiling")
     MEMORY_TARGET_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    CEILING_FIELD_NUMBER: _ClassVar[int]
     memory_target: int
     force: bool
-    def __init__(self, memory_target: _Optional[int] = ..., force: bool = ...) -> None: ...
+    ceiling: int
+    def __init__(self, memory_target: _Optional[int] = ..., force: bool = ..., ceiling: _Optional[int] = ...) -> None: ...
 
 class SetTargetResponse(_message.Message):
     __slots__ = ("stored",)

@@ -8,7 +8,7 @@ from evictd_core.errors import InputError
 from evictd_core.footprint import Footprint, TierUse
 from evictd_core.rule import Rule, TableRule
 from evictd_core.tables import TableSpec, check_name
-from evictd_proto.channel import PROTOCOL
+from evictd_proto import OLDEST_PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 
@@ -54,7 +54,7 @@ class Declaration:
             for name, specs in self.tbes.items()
         ]
         return pb.Hello(
-            protocol=PROTOCOL,
+            protocol=OLDEST_PROTOCOL,
             job=self.job,
             rank=self.rank,
             world_size=self.world_size,

@@ -10,8 +10,9 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from evictd.daemon.access import Context, Tokens
-from evictd.job.checks import HELLO_TIMEOUT, MAX_WORKERS, Refusal, check_limit, malformed
+from evictd.job.checks import HELLO_TIMEOUT, MAX_WORKERS, check_limit
 from evictd.job.machine import CoordinatorMachine
+from evictd.job.refusals import Code, Refusal, malformed
 from evictd.job.roster import Stream
 from evictd_proto.v1 import coordinator_pb2 as pb
 
@@ -28,7 +29,7 @@ class _Link:
     """Exists only while there is something to write, so a peer that never reads holds up nobody else."""
 
 
-class Pump:
+class StreamServer:
     def __init__(self, machine: CoordinatorMachine, tokens: Tokens) -> None:
         self._machine, self._tokens = machine, tokens
         self._loop = asyncio.get_running_loop()
@@ -58,7 +59,7 @@ class Pump:
     def stop(self) -> None:
         """End every stream with a status that tells the worker to come back."""
         for stream in self._links:
-            self._machine.end(stream, Refusal(grpc.StatusCode.UNAVAILABLE, "the daemon is shutting down"))
+            self._machine.end(stream, Refusal(Code.UNAVAILABLE, "the daemon is shutting down"))
         self.run()
 
     def _deliver(self) -> None:
@@ -71,11 +72,11 @@ class Pump:
             try:
                 self._machine.receive(stream, pb.AttachRequest.FromString(data), now)
             except DecodeError:
-                self._machine.refuse(stream, malformed("the message is not an AttachRequest"))
+                self._machine.refuse(stream, malformed("the message is not an AttachRequest"), now)
             except Exception:
                 # A bug must not cost the rest of the batch. This worker starts clean on a new stream.
                 logging.getLogger("evictd").exception("message_failed")
-                self._machine.refuse(stream, Refusal(grpc.StatusCode.INTERNAL, "see the daemon's log"))
+                self._machine.refuse(stream, Refusal(Code.INTERNAL, "see the daemon's log"), now)
         # A small job sends too few to gain anything, and its short steps would feel the wait.
         if inbox and not self._gathering and len(self._links) > _LARGEST_BATCH:
             self._gathering = True
@@ -116,7 +117,7 @@ class Pump:
                 self._tokens.check(context, changes=False)
                 check_limit("the number of streams", len(self._links), 2 * MAX_WORKERS)
             except Refusal as refusal:
-                machine.refuse(stream, refusal)
+                machine.refuse(stream, refusal, self._loop.time())
                 self.run()
             while not stream.ended and isinstance(data := await context.read(), bytes):
                 self._inbox.append((stream, data))
@@ -137,7 +138,7 @@ class Pump:
     def _give_up_on_hello(self, stream: Stream) -> None:
         if not stream.worker and not stream.ended:
             reason = f"no hello within {HELLO_TIMEOUT:.0f} s"
-            self._machine.refuse(stream, Refusal(grpc.StatusCode.DEADLINE_EXCEEDED, reason))
+            self._machine.refuse(stream, Refusal(Code.DEADLINE_EXCEEDED, reason), self._loop.time())
             self.run()
 
     async def _write(self, stream: Stream, link: _Link) -> None:
@@ -145,6 +146,6 @@ class Pump:
         with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
             while (message := self._machine.next_message(stream)) is not None:
                 await link.context.write(message)
-            if stream.ended and stream.ended.code is not grpc.StatusCode.OK and not link.context.done():
-                await link.context.abort(stream.ended.code, str(stream.ended))
+            if stream.ended and stream.ended.code is not Code.OK and not link.context.done():
+                await link.context.abort(grpc.StatusCode[stream.ended.code.name], str(stream.ended))
         link.writer = None
