@@ -1,11 +1,13 @@
 """Estimated miss curves against real tables of each size, and adaptive shares with real tables."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
 
 from evictd.trials.replay.engine import replay
-from evictd_core.summaries import SCORE_EDGES
+from evictd_core.summaries import MAX_BANDS, SCORE_EDGES
 from evictd_worker import DynamicTBE, Table
 from evictd_worker.tables.tracking import Tracker
 
@@ -31,6 +33,71 @@ def test_one_small_table_foretells_the_misses_at_other_sizes(policy):
     for size, error in ((600, 0.08), (2000, 0.04), (6000, 0.04)):
         real = run(batches, size, policy).stats()["t"].misses / batches.size
         assert 1 - np.interp(size, rows, hits) / batches.size == pytest.approx(real, abs=error)
+
+
+SHRINKS_BELOW = [2048, 6144, 14_336, 30_720]
+GROWS_AT = [3424, 8880, 19_808, 41_648]
+
+
+def test_the_sample_changes_its_size_at_these_rows():
+    tracker, nothing = Tracker("lru"), np.zeros(0, np.int64)
+    records = DynamicTBE("tbe", [Table("t", 1)])._ledgers["t"].rows.records
+
+    def places(rows):
+        tracker.note(nothing, nothing, nothing.astype(np.int32), np.zeros(rows, records.dtype))
+        tracker.take_curve(rows)
+        return len(tracker._watches)
+
+    assert [places(rows) // places(rows - 1) for rows in GROWS_AT] == [1] * 4, "it does not flap"
+    assert [places(rows) // places(rows - 1) for rows in SHRINKS_BELOW[::-1]] == [2] * 4
+    assert [(places(rows - 1), places(rows)) for rows in GROWS_AT] == [
+        (n, 2 * n) for n in (128, 256, 512, 1024)
+    ]
+
+
+def estimated_and_exact(seed, sizes, steps=300, universe=300_000):
+    """Two curves of (rows, hit rate) for a table that grows and is trimmed, to each of `sizes` in turn."""
+    rng, tbe = np.random.default_rng(seed), DynamicTBE("tbe", [Table("t", 1, policy="lru")])
+    last_seen, used_in = np.full(universe, -1), np.zeros(steps)
+    estimated, exact, size = np.zeros((2, MAX_BANDS)), np.zeros((2, steps)), next(sizes)
+    for step, ids in enumerate(batches := zipf(seed, steps, universe, 4096)):
+        before = last_seen[ids]
+        exact[1] += np.bincount(step - 1 - before[before >= 0], minlength=steps)
+        before = last_seen[distinct := np.unique(ids)]
+        used_in -= np.bincount(before[before >= 0], minlength=steps)
+        last_seen[distinct], used_in[step] = step, len(distinct)
+        exact[0, : step + 1] += used_in[step::-1]
+
+        tbe.observe({"t": torch.from_numpy(ids)})
+        if tbe.counts()["t"] >= size:
+            tbe.evict({"t": size})
+            size = next(sizes)
+        if rng.random() < 0.8 or step == steps - 1:
+            curve = tbe.miss_curves()["t"]
+            estimated += curve.rows, curve.hits
+    return [curve.cumsum(axis=1) / [[steps], [batches.size]] for curve in (estimated, exact)]
+
+
+def test_the_estimate_is_near_the_exact_curve_whatever_the_growth_and_the_evictions():
+    rng = np.random.default_rng(0)
+    around = [rows + off for rows in SHRINKS_BELOW + GROWS_AT for off in (-1, 0, 1)]
+    histories = [
+        *(cycle([rows - 1, rows, rows + 1]) for rows in SHRINKS_BELOW + GROWS_AT),
+        *(cycle([low - 1, high]) for low, high in zip(SHRINKS_BELOW, GROWS_AT, strict=True)),
+        *(iter(rng.choice(around, 301).tolist()) for _ in range(4)),
+        *(iter(rng.integers(0, 60_000, 301).tolist()) for _ in range(4)),
+        cycle([32_768, 29_491]),
+        cycle([0, 50_000]),
+    ]
+    sizes, errors, ratios = [5000, 15_000, 40_000], [], []
+    for seed, history in enumerate(histories):
+        estimated, exact = estimated_and_exact(seed, history)
+        errors.append(np.interp(sizes, *estimated) - np.interp(sizes, *exact))
+        ratios.append(estimated[0, -1] / exact[0, -1])
+    assert np.abs(errors).max() < 0.06
+    assert np.abs(np.mean(errors, axis=0)).max() < 0.03
+    assert 0.7 < min(ratios) <= max(ratios) < 1.4
+    assert np.mean(ratios) == pytest.approx(1, abs=0.1)
 
 
 def test_the_sample_follows_the_rows_and_never_outgrows_what_is_charged_for_it():

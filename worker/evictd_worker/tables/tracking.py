@@ -36,9 +36,9 @@ class Tracker:
 
     def note(self, ids: Array, counts: Array, rows: Array, records: Array) -> None:
         """One step's distinct IDs, after admission. Policies other than "blend" are estimated as LRU."""
-        self._step += 1
         if len(records) < (len(self._watches) - _FEWEST_WATCHES) * _WATCH.itemsize:
             self._fit(len(records))
+        self._step += 1
         _note(self._watches, self._bands, ids, counts, rows, records, self._step, self._policy == "blend")
 
     def take_curve(self, rows: int) -> MissCurve | None:
@@ -62,11 +62,12 @@ class Tracker:
 
     def _fit(self, rows: int) -> None:
         """Have as many watches as the rows pay for. A slot is the top of a tag, so slots split and merge in pairs."""
-        paid_for = min(_MOST_WATCHES, _FEWEST_WATCHES + rows // _WATCH.itemsize)
+        paid_for = _FEWEST_WATCHES + rows // _WATCH.itemsize
         while len(self._watches) > paid_for:
-            self._watches = self._watches[::2].copy()
-            self._watches["weight"] *= 2
-        while 2 * len(self._watches) <= paid_for * 0.75 or paid_for == _MOST_WATCHES > len(self._watches):
+            pairs, self._watches = self._watches, np.zeros(len(self._watches) // 2, _WATCH)
+            _merge_pairs(pairs, self._watches, self._step)
+        # Merging loses detail, so leave room for an ordinary eviction.
+        while 2 * len(self._watches) <= min(paid_for * 0.75, _MOST_WATCHES):
             kept = self._watches[self._watches["weight"] > 0]
             self._watches = np.zeros(2 * len(self._watches), _WATCH)
             self._watches[kept["tag"].astype(np.int64) * len(self._watches) >> 32] = kept
@@ -88,6 +89,20 @@ def _band(watch: Scalar, step: int, blend: bool) -> Scalar:
         (age + policies.GRACE_STEPS) / watch["merit"] * np.float32(0.72) if blend else age + np.float32(1)
     )
     return min(max(np.int64(MAX_BANDS * (1 - 1 / np.sqrt(np.sqrt(np.sqrt(staleness))))), 0), MAX_BANDS - 1)
+
+
+@kernel
+def _merge_pairs(watches: Array, merged: Array, step: int) -> None:
+    """Of two watches, one is drawn by what it stands for, and then stands for both.
+
+    The sum is thus kept exactly, so no series of merges can inflate it. The draw is new at each step.
+    """
+    for slot in range(len(merged)):
+        left, right = _stands_for(watches[2 * slot], step), _stands_for(watches[2 * slot + 1], step)
+        draw = mix32(np.uint32(mix32(np.uint32(step)) + len(merged) + slot)) / 2**32
+        merged[slot] = watches[2 * slot + (draw * (left + right) >= left)]
+        if left > 0 and right > 0:
+            merged[slot]["weight"] *= (left + right) / _stands_for(merged[slot], step)
 
 
 @kernel
