@@ -36,5 +36,8 @@ class CopiedTBE(DynamicTBE):
 def _latest_time(ranks: tuple[int, ...], clock: Callable[[], float]) -> float:
     """No two hosts' clocks agree, and a row must expire on all copies in the same step."""
     now = torch.tensor([clock()], dtype=torch.float64, device="cpu")
+    now[
+        ~now.isfinite()
+    ] = -torch.inf  # a maximum with NaN depends on the order, and any real reading is better
     host_group(ranks).all_reduce(now, dist.ReduceOp.MAX)
     return now.item()

@@ -1,45 +1,152 @@
-"""Times to live, turned into the greatest age in steps that a row may have."""
+"""Times to live, turned into the greatest age in steps that a row may have.
+
+All that is decided here follows from the sequence of clock readings, which copies of a table share.
+"""
+
+import logging
+import math
+import sys
+from typing import NamedTuple
 
 import numpy as np
 
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.jit import Array
 
+log = logging.getLogger("evictd")
+
 _SWEEPS = 16
 """Sweeps for each time to live. A sweep reads every record, so it is not done at every step."""
+_LEAST_JUMP = 300.0
+"""Seconds. A shorter gap between readings is a slow step, and so is one shorter than the time between sweeps."""
+_READINGS_TO_BELIEVE = 3
+_NO_STEP = -1
+"""A stored mark with this step dates no row. Its time is the clock's setback, and doubted readings follow it."""
 
 
 class Expiry:
-    """Rows carry only the step of their last lookup; a few marks of (step, time) say when steps happened."""
-
     def __init__(self, table: Table) -> None:
-        self._steps, self._seconds = table.ttl_steps, table.ttl_seconds
-        self._marks: list[tuple[int, float]] = []
-        """Spans of steps: the last step of each, and the latest time in it. The last span is still open."""
+        self._steps = table.ttl_steps
+        self._dates = None if table.ttl_seconds is None else _StepDates(table.name, table.ttl_seconds)
 
     def oldest_allowed(self, step: int, now: float) -> int | None:
         """Called as each step begins. If a sweep is due, says above what age rows go."""
         limits = []
         if self._steps is not None and step % max(1, self._steps // _SWEEPS) == 0:
             limits.append(self._steps)
-        if self._seconds is not None:
-            while self._marks and now - self._marks[0][1] > self._seconds:
-                limits.append(step - self._marks.pop(0)[0] - 1)
-            self._mark(step, now, self._seconds / _SWEEPS)
-        return min(limits) if limits else None
+        if self._dates and (expired := self._dates.advance(step, now)) is not None:
+            limits.append(step - expired - 1)
+        return min(limits, default=None)
 
     def postpone(self, step: int) -> None:
         """Date the latest step by the next one, since rows were added to it after an unknown time."""
-        if self._marks and self._marks[-1][0] == step:
-            self._marks[-1] = step - 1, self._marks[-1][1]
-
-    def _mark(self, step: int, now: float, span: float) -> None:
-        if self._marks and now // span <= self._marks[-1][1] // span:
-            now = max(now, self._marks.pop()[1])
-        self._marks.append((step, now))
+        if self._dates:
+            self._dates.postpone(step)
 
     def state(self) -> Array:
-        return np.array(self._marks, np.float64).reshape(-1, 2)
+        return np.array(self._dates.state() if self._dates else [], np.float64).reshape(-1, 2)
 
     def restore(self, state: Array | None) -> None:
-        self._marks = [] if state is None else [(int(step), time) for step, time in state.tolist()]
+        if self._dates:
+            marks = [] if state is None else state.tolist()
+            self._dates.restore([_Mark(int(step), time) for step, time in marks])
+
+
+class _Mark(NamedTuple):
+    step: int
+    time: float
+
+
+class _StepDates:
+    """Rows carry only the step of their last lookup; a few marks say when steps happened.
+
+    A step without a believed reading takes the date of the next step that has one, which errs towards keeping.
+    """
+
+    def __init__(self, table: str, ttl: float) -> None:
+        self._table, self._ttl, self._span = table, ttl, ttl / _SWEEPS
+        self._longest_gap = max(self._span, _LEAST_JUMP)
+        self._marks: list[_Mark] = []
+        """Spans of steps: the last step of each, and the latest time in it. The last span is still open."""
+        self._doubts: list[_Mark] = []
+        """The latest readings, while they are a jump away from the last mark."""
+        self._setback = 0.0
+        """How far the clock was set back. A jump ahead by about as much puts that right, and is no downtime."""
+        self._odd_readings = 0
+
+    def advance(self, step: int, now: float) -> int | None:
+        """Take a step's reading. Returns the last step whose time has run out since the call before."""
+        if not math.isfinite(now):
+            self._warn(f"read {now}, which is ignored")
+            return None
+        if self._is_jump(now):
+            if not self._doubts:
+                self._warn(
+                    f"jumped by {now - self._marks[-1].time:+.6g} s, which is ignored unless"
+                    f" {_READINGS_TO_BELIEVE} readings in a row bear it out"
+                )
+            self._doubts.append(_Mark(step, now))
+            if len(self._doubts) == _READINGS_TO_BELIEVE:
+                self._settle_doubts()
+        if not self._is_jump(now):
+            self._doubts.clear()
+            self._mark(step, now)
+
+        expired, believed = None, min(now, self._marks[-1].time)
+        while believed - self._marks[0].time > self._ttl:
+            expired = self._marks.pop(0).step
+        return expired
+
+    def postpone(self, step: int) -> None:
+        marks = self._doubts or self._marks
+        if marks and marks[-1].step == step:
+            marks[-1] = marks[-1]._replace(step=step - 1)
+
+    def state(self) -> list[_Mark]:
+        if not (self._setback or self._doubts):
+            return self._marks
+        return [*self._marks, _Mark(_NO_STEP, self._setback), *self._doubts]
+
+    def restore(self, marks: list[_Mark]) -> None:
+        end = next((place for place, mark in enumerate(marks) if mark.step == _NO_STEP), len(marks))
+        self._marks, self._doubts = marks[:end], marks[end + 1 :][1 - _READINGS_TO_BELIEVE :]
+        self._setback = marks[end].time if end < len(marks) else 0.0
+
+    def _is_jump(self, now: float) -> bool:
+        return bool(self._marks) and abs(now - self._marks[-1].time) > self._longest_gap
+
+    def _settle_doubts(self) -> None:
+        """Believe as much of the jump as all the doubted readings show."""
+        last = self._marks[-1].time
+        if len({doubt.time > last for doubt in self._doubts}) > 1:
+            del self._doubts[0]
+            return
+        nearest = min(self._doubts, key=lambda doubt: abs(doubt.time - last))
+        del self._doubts[: self._doubts.index(nearest) + 1]
+        if nearest.time < last:
+            self._setback = min(self._setback + last - nearest.time, sys.float_info.max)
+            self._redate(nearest.time)
+        elif self._setback / 2 <= nearest.time - last <= self._setback * 2:
+            self._redate(nearest.time)
+            self._setback = 0.0
+        self._mark(*nearest)
+
+    def _redate(self, time: float) -> None:
+        """Move the last mark to `time`. The others keep their ages, less any jump, which may have been false."""
+        later, redated = self._marks[-1].time, []
+        for mark in reversed(self._marks):
+            gap, later = later - mark.time, mark.time
+            time -= gap if gap <= self._longest_gap + self._span else 0
+            redated.append(_Mark(mark.step, time))
+        self._marks = redated[::-1]
+
+    def _mark(self, step: int, now: float) -> None:
+        if self._marks and now // self._span <= self._marks[-1].time // self._span:
+            now = max(now, self._marks.pop().time)
+        self._marks.append(_Mark(step, now))
+
+    def _warn(self, what: str) -> None:
+        """Ever more rarely, since a broken clock is read at every step."""
+        self._odd_readings += 1
+        if self._odd_readings.bit_count() == 1:
+            log.warning("evictd: the clock for ttl_seconds of table %r %s", self._table, what)
