@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from evictd_core.errors import InputError
 from evictd_proto.channel import Credentials
+from evictd_proto.diagnosis import NO_ANSWER, diagnose
 from evictd_proto.v1 import operator_pb2 as operator
 from evictd_proto.v1.operator_pb2_grpc import OperatorServiceStub
 
@@ -52,16 +53,9 @@ class Client:
             return f"{self.address}: {details}; see --token-file"
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
             return details
-        lowered = details.lower()
-        if "refused" in lowered or "no such file" in lowered:
-            cause = "nothing listens there; is `evictd serve` running?"
-        elif "resol" in lowered or "dns" in lowered:
-            cause = "that is not a known HOST:PORT"
-        elif code is grpc.StatusCode.DEADLINE_EXCEEDED or "timed out" in lowered or "timeout" in lowered:
-            cause = "it does not answer"
-        else:
-            tls = "check the certificates" if self._credentials.tls_ca else "if it uses TLS, give --tls-ca"
-            cause = f"{details.rpartition('last error: ')[2]}; {tls}"
+        cause = NO_ANSWER
+        if code is grpc.StatusCode.UNAVAILABLE:
+            cause = diagnose(self.address, self._credentials, details, flags=True).cause
         return f"cannot reach evictd at {self.address}: {cause}"
 
 

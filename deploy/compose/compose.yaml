@@ -34,6 +34,9 @@ services:
     <<: *locked-down
     build: {context: ../.., dockerfile: deploy/Dockerfile, target: trainer}
     command: [evictd, demo, "--address=evictd:7451", --duration=1h]
+    environment:
+      EVICTD_REQUIRED: "1"  # fail with the cause, rather than train without a budget
+      EVICTD_START_TIMEOUT: "60"
     init: true
     tmpfs: [/tmp]
     depends_on:

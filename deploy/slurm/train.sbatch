@@ -28,6 +28,9 @@ export EVICTD_JOB=slurm-$SLURM_JOB_ID
 export EVICTD_ADDRESS=$head:7451
 export EVICTD_TLS_CA=$folder/credentials/ca.crt
 export EVICTD_TOKEN_FILE=$folder/credentials/token
+# A trainer that gets no allowance fails with the cause. Thousands of ranks take a while to let in.
+export EVICTD_REQUIRED=${EVICTD_REQUIRED:-1}
+export EVICTD_START_TIMEOUT=${EVICTD_START_TIMEOUT:-120}
 
 evictd serve --listen=0.0.0.0:7451 --metrics-listen=0.0.0.0:9451 \
     --tls-cert="$folder/credentials/tls.crt" --tls-key="$folder/credentials/tls.key" \
@@ -35,7 +38,7 @@ evictd serve --listen=0.0.0.0:7451 --metrics-listen=0.0.0.0:9451 \
     --state-file="$folder/state.json" 2>>"$folder/evictd.log" &
 daemon=$!
 
-# Trainers would start without the daemon, and without a ceiling. Fail instead.
+# Only the daemon's own log can say why it did not start.
 deadline=$((SECONDS + 60))
 until evictd status >/dev/null 2>&1; do
     if ! kill -0 "$daemon" 2>/dev/null || ((SECONDS > deadline)); then

@@ -1,7 +1,8 @@
 """A stand-in for your trainer in the example deployments. Start it with torchrun.
 
 Each rank trains a small model of its own on synthetic clicks whose popular IDs drift, so its tables grow
-without end. The agent finds the daemon, its credentials and the job's name in the EVICTD_ variables.
+without end. The agent finds the daemon, its credentials, the job's name and how long to wait in the
+EVICTD_ variables. If it gets no allowance, the trainer fails with the cause.
 """
 
 import argparse
@@ -54,7 +55,7 @@ def main() -> None:
     random = np.random.default_rng(rank)
     model = ClickModel()
     optimizer = torch.optim.SGD(model.dense.parameters(), lr=0.05)
-    with Agent(model.tbes, footprint=estimate_footprint(model, BATCH_SIZE)) as agent:
+    with Agent(model.tbes, footprint=estimate_footprint(model, BATCH_SIZE), required=True) as agent:
         step, end = 0, time.monotonic() + seconds
         while time.monotonic() < end:
             draws = random.zipf(1.25, (3, BATCH_SIZE)) % 2**40 + step * DRIFT_PER_STEP

@@ -75,6 +75,10 @@ def test_prometheus_sees_the_demo_evict_and_grafana_is_pointed_at_it(site, servi
     assert json.loads(grafana.path(home).read_text())["uid"] == "evictd"
 
 
+def test_the_trainers_require_a_budget(services):
+    assert services["trainers"]["environment"] == {"EVICTD_REQUIRED": "1", "EVICTD_START_TIMEOUT": "60"}
+
+
 def test_only_the_web_pages_are_published_and_only_on_loopback(services):
     ports = [(name, port) for name, service in services.items() for port in service.get("ports", [])]
     assert {(name, port["host_ip"], port["target"]) for name, port in ports} == {

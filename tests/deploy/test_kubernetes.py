@@ -3,6 +3,7 @@ import re
 import shutil
 import socket
 import ssl
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -101,6 +102,27 @@ def test_all_nodes_reach_one_coordinator_over_tls(deployed, site):
     shell.path("/etc/evictd/evictd.toml").write_text('memory_target = "16MiB"\n')
     daemon.wait_for(lambda: "config_reloaded" in daemon.output, "the new config")
     assert status(shell)["memory_target"] == 16 * 2**20
+
+
+@pytest.mark.parametrize(("example", "least_seconds"), [("sidecar", 60), ("multi-node", 300)])
+def test_trainers_require_a_budget_and_wait_long_enough_for_it(deployed, example, least_seconds):
+    trainers = [c for pod in deployed[example].all("Pod") for c in containers(pod) if c["name"] == "trainer"]
+    assert trainers
+    for trainer in trainers:
+        variables = {entry["name"]: entry.get("value") for entry in trainer["env"]}
+        assert variables["EVICTD_REQUIRED"] == "1"
+        assert float(variables["EVICTD_START_TIMEOUT"]) >= least_seconds
+
+
+def test_a_trainer_with_a_stale_token_fails_with_the_cause(deployed, site):
+    space = deployed["multi-node"]
+    site.names = space.dns()
+    LocalPod(site, space, space.get("Pod", "evictd-0")).start("evictd")
+    container = LocalPod(site, space, space.pods("trainers")[0]).container("trainer")
+    container.path("/run/evictd/client/token").write_text("stale")
+    trainer = container.start([sys.executable, "-c", "import evictd_worker; evictd_worker.Agent([])"])
+    assert trainer.finish() == 1
+    assert re.search("evictd is required.* the token is wrong", trainer.output)
 
 
 def test_the_certificate_names_the_service_that_trainers_dial(deployed, site):

@@ -20,13 +20,14 @@ for node in "${nodes[@]}"; do wait "$node" || exit; done
 """
 
 TRAINER = """
-import pathlib, sys
+import os, pathlib, sys
 from evictd_worker import Agent
 from tests.support.counting import CountingStore, spec
 from tests.support.waiting import wait_until
 
 store = CountingStore("tbe", [spec("user")])
-with Agent([store], start_timeout=120) as agent:
+assert (os.environ["EVICTD_REQUIRED"], os.environ["EVICTD_START_TIMEOUT"]) == ("1", "120")
+with Agent([store]) as agent:
     wait_until(lambda: store.add({"user": 50}) or agent.step() or store.evictions, "an eviction", 120)
     print("evicted", flush=True)
     wait_until(pathlib.Path(sys.argv[1]).exists, "the end", 120)

@@ -2,41 +2,23 @@
 
 import json
 import socket
-from types import SimpleNamespace
 
 import pytest
-import trustme
 
 from evictd.client import Client
 from evictd_core.errors import InputError
 from evictd_proto.v1 import operator_pb2 as operator
 from evictd_worker import Agent, Credentials
+from tests.support.credentials import OPERATOR_TOKEN, WORKER_TOKEN, make_files
 from tests.support.daemon import Daemon, evictd
 from tests.support.waiting import wait_until
 
-WORKER_TOKEN, OPERATOR_TOKEN = "worker-5ecret", "operator-5ecret"
 SERVE = ("--memory-target", "1MiB")
 
 
 @pytest.fixture
 def files(tmp_path):
-    paths = SimpleNamespace()
-    authority, stranger = trustme.CA(), trustme.CA()
-    pems = {"ca": authority.cert_pem, "stranger_ca": stranger.cert_pem}
-    for name, issuer in (("server", authority), ("client", authority), ("stranger", stranger)):
-        issued = issuer.issue_cert("127.0.0.1")
-        pems |= {f"{name}_cert": issued.cert_chain_pems[0], f"{name}_key": issued.private_key_pem}
-    contents = {name: pem.bytes() for name, pem in pems.items()}
-    contents |= {
-        "worker": f"{WORKER_TOKEN}\r\n".encode("utf-8-sig"),
-        "operator": OPERATOR_TOKEN.encode(),
-        "wrong": b"guess",
-    }
-    for name, content in contents.items():
-        setattr(paths, name, tmp_path / name)
-        (tmp_path / name).write_bytes(content)
-    paths.tls = ("--tls-cert", paths.server_cert, "--tls-key", paths.server_key)
-    return paths
+    return make_files(tmp_path)
 
 
 def may(daemon, request, **credentials):

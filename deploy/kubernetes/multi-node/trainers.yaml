@@ -48,6 +48,8 @@ spec:
             - {name: EVICTD_ADDRESS, value: "evictd:7451"}
             - {name: EVICTD_TLS_CA, value: /run/evictd/client/ca.crt}
             - {name: EVICTD_TOKEN_FILE, value: /run/evictd/client/token}
+            - {name: EVICTD_REQUIRED, value: "1"}  # fail with the cause, rather than train without a budget
+            - {name: EVICTD_START_TIMEOUT, value: "600"}  # the coordinator's pod may yet need a node and its image
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {memory: 2Gi}  # the agent reports this limit as its host's memory

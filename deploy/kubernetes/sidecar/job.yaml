@@ -63,6 +63,8 @@ spec:
             - /opt/evictd/train.py
           env:
             - {name: EVICTD_ADDRESS, value: "127.0.0.1:7451"}
+            - {name: EVICTD_REQUIRED, value: "1"}  # fail with the cause, rather than train without a budget
+            - {name: EVICTD_START_TIMEOUT, value: "60"}
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {memory: 2Gi}  # the agent reports this limit as its host's memory

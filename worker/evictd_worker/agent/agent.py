@@ -17,6 +17,7 @@ from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.connection import Connection
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import Agree, WorkerMachine
+from evictd_worker.agent.start import is_required, seconds_to_wait
 from evictd_worker.agent.stats import Measures
 from evictd_worker.stores import Store
 from evictd_worker.topology import Topology
@@ -26,8 +27,8 @@ class Agent:
     """Reports a rank's tables to the coordinator, holds them to its allowance, and carries out its commands.
 
     Make one on every rank, after any checkpoint is loaded, and call `step()` after each backward pass. Only the
-    constructor waits for the coordinator, and nothing that the coordinator does raises here. On ranks that hold
-    replicas or column shards, the constructor and `step()` are collectives among those ranks.
+    constructor waits for the coordinator, and unless it is `required`, nothing that the coordinator does raises.
+    On ranks that hold replicas or column shards, the constructor and `step()` are collectives among those ranks.
 
     Args:
         stores: The rank's TBEs: `DynamicTBE`s, or anything that fits `evictd_worker.stores.Store`.
@@ -38,7 +39,9 @@ class Agent:
         job: A coordinator serves one job, and refuses other names. Default: `EVICTD_JOB`.
         host: Ranks that give the same name share its memory. Default: the host name.
         credentials: Default: from the environment, as `Credentials.from_environment` reads it.
-        start_timeout: Seconds to wait for the first allowance, before training starts without one.
+        start_timeout: Seconds to wait for the first allowance. Default: `EVICTD_START_TIMEOUT`, or 10.
+        required: If no allowance comes, raise InputError with the cause, instead of warning and training without
+            a budget. A coordinator that is lost later never raises. Default: `EVICTD_REQUIRED`, or False.
         offline_limit: Bytes that the tables may hold until a coordinator has been reached, such as "2GiB".
     """
 
@@ -54,9 +57,11 @@ class Agent:
         job: str | None = None,
         host: str | None = None,
         credentials: Credentials | None = None,
-        start_timeout: float = 10.0,
+        start_timeout: float | None = None,
+        required: bool | None = None,
         offline_limit: int | str | None = None,
     ) -> None:
+        start_timeout, required = seconds_to_wait(start_timeout), is_required(required)
         rank, world_size = _find_rank(
             rank, topology.world_size if topology and not world_size else world_size
         )
@@ -83,7 +88,7 @@ class Agent:
         self._pid: int | None = os.getpid()
         atexit.register(self.close)
         try:
-            self._connection.open(start_timeout)
+            self._connection.open(start_timeout, required=required)
             self._stores.run(self._machine.start(self._stores.counts()), _smallest, self._connection.lock)
             self._stores.set_gate(_LockedGate(self._machine, self._connection))
         except BaseException:

@@ -11,6 +11,7 @@ import grpc
 
 from evictd_core.errors import InputError, printable
 from evictd_proto.channel import Credentials
+from evictd_proto.diagnosis import NO_ANSWER, Diagnosis, diagnose
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from evictd_worker.agent.machine import WorkerMachine
@@ -19,8 +20,16 @@ from evictd_worker.host_memory import read_host_memory
 log = logging.getLogger("evictd")
 
 GOODBYE_TIMEOUT = 1.0
-_PASSING = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.CANCELLED}
+_PASSING = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.UNKNOWN,
+}
 """Statuses that are likely to be over soon, and so are worth waiting out at the start."""
+_PROBE_INTERVAL = 10.0
+_WAITING = "it has let this rank in, but is still waiting for other ranks"
 
 
 class Connection:
@@ -31,8 +40,11 @@ class Connection:
         self._news = threading.Condition(self.lock)
         self._sender_wakes_at = math.inf
         self._attempt = 0
-        self._problem = "no answer"
-        self._warned_of: grpc.StatusCode | None = None
+        self._problem = NO_ANSWER
+        self._trouble: grpc.StatusCode | str = grpc.StatusCode.UNAVAILABLE
+        self._warned_of: set[grpc.StatusCode | str] = set()
+        self._halt = ""
+        self._last_diagnosis = "", -math.inf, Diagnosis(NO_ANSWER)
         self._jitter = random.Random()  # the global generator is the trainer's, and may be seeded
         self._settled = threading.Event()
         self._closing = threading.Event()
@@ -41,18 +53,24 @@ class Connection:
         self._call: Iterator[pb.AttachResponse] | None = None
         self._thread = threading.Thread(target=self._run, name="evictd-agent", daemon=True)
 
-    def open(self, timeout: float) -> None:
+    def open(self, timeout: float, *, required: bool = False) -> None:
         """Start the thread, and wait at most `timeout` seconds for the first allowance."""
         self._thread.start()
-        self._settled.wait(timeout)
+        in_time = self._settled.wait(min(timeout, threading.TIMEOUT_MAX))
         with self.lock:
             self._settled.set()
             if self._machine.has_grant:
                 return
-            self._warned_of = self._warned_of or grpc.StatusCode.UNAVAILABLE
+            self._warned_of.add(self._trouble)
+            problem = _WAITING if self._machine.answered else self._problem
+        if required:
+            waited = "" if in_time else f" within the start_timeout of {timeout:g} s"
+            raise InputError(
+                f"evictd is required, but no allowance came from {self._address}{waited}: {problem}"
+            )
         log.warning(
             "evictd: no allowance from %s (%s); training under the tables' own thresholds, and still trying",
-            *(self._address, self._problem),
+            *(self._address, problem),
         )
 
     def nudge(self) -> None:
@@ -91,7 +109,7 @@ class Connection:
                 self._news.notify_all()
             if self._closing.is_set():
                 return
-            self._note_failure(code, printable(problem))
+            self._note_failure(code, self._explain(code, problem, answered=answered))
             delay = 0.05 if answered and code in _PASSING else min(2 * delay, 1.0)
             self._closing.wait(delay * self._jitter.uniform(0.5, 1))
 
@@ -122,10 +140,22 @@ class Connection:
             self._nudge()
             if not self._machine.has_grant:
                 return
-            recovered, self._warned_of = self._warned_of, None
+            recovered = bool(self._warned_of)
+            self._warned_of.clear()
+        if response.HasField("grant"):
+            self._note_halt(response.grant.halt)
         self._settled.set()
         if recovered:
             log.info("evictd: connected to %s", self._address)
+
+    def _note_halt(self, halt: str) -> None:
+        if halt == self._halt:
+            return
+        self._halt = halt
+        if halt:
+            log.warning("evictd: growth is stopped: %s", printable(halt))
+        else:
+            log.info("evictd: growth is allowed again")
 
     def _requests(self, attempt: int) -> Iterator[pb.AttachRequest]:
         """Runs on a thread of gRPC's, which asks for the next message once the last is on its way."""
@@ -146,18 +176,37 @@ class Connection:
                 report.host_memory.total_bytes, report.host_memory.free_bytes = memory.total, memory.free
             yield request
 
-    def _note_failure(self, code: grpc.StatusCode, problem: str) -> None:
+    def _explain(self, code: grpc.StatusCode, details: str, *, answered: bool) -> Diagnosis:
+        """It may probe the address, so it runs without the lock."""
+        if code is grpc.StatusCode.UNAUTHENTICATED and not self._credentials.token_file:
+            details += "; set EVICTD_TOKEN_FILE"
+        elif code is grpc.StatusCode.UNIMPLEMENTED and "protocol" not in details:
+            details = "what answers there is no evictd"
+        if code is not grpc.StatusCode.UNAVAILABLE or answered:
+            return Diagnosis(details, lasting=code not in _PASSING)
+        explained, at, diagnosis = self._last_diagnosis
+        if details != explained or time.monotonic() > at + _PROBE_INTERVAL:
+            diagnosis = diagnose(self._address, self._credentials, details)
+            self._last_diagnosis = details, time.monotonic(), diagnosis
+        return diagnosis
+
+    def _note_failure(self, code: grpc.StatusCode, diagnosis: Diagnosis) -> None:
         """One warning for each kind of trouble, however often the attempt is repeated."""
+        problem = printable(diagnosis.cause)
+        # Each fault of TLS is a kind of its own, though they all share one status with a daemon that is down.
+        trouble = problem if diagnosis.lasting and code is grpc.StatusCode.UNAVAILABLE else code
         with self.lock:
-            self._problem = problem
-            starting = not self._settled.is_set()
-            repeated = code == self._warned_of or (self._warned_of and code is grpc.StatusCode.UNAVAILABLE)
-            if not repeated:
-                self._warned_of = code
-        if starting:
-            if code not in _PASSING:
-                self._settled.set()
-        elif not repeated:
+            if not self._settled.is_set():
+                self._problem, self._trouble = problem, trouble
+                if diagnosis.lasting:
+                    self._warned_of.add(trouble)
+                    self._settled.set()
+                return
+            if trouble in self._warned_of or (self._warned_of and trouble is grpc.StatusCode.UNAVAILABLE):
+                return
+            self._warned_of.add(trouble)
+            state = "cut off from" if self._machine.has_grant else "no allowance from"
+        if not self._closing.is_set():
             log.warning(
-                "evictd: cut off from %s (%s); training goes on, and still trying", self._address, problem
+                "evictd: %s %s (%s); training goes on, and still trying", state, self._address, problem
             )
