@@ -14,6 +14,7 @@ from evictd_proto.channel import Credentials
 
 PROBE_TIMEOUT = 2.0
 NO_ANSWER = "it does not answer"
+_WRONG_NAME = "its TLS certificate is for another name than the one in the address"
 
 # OpenSSL's X509_V_ERR_ codes.
 _NOT_YET_VALID, _EXPIRED, _WRONG_NAMES = 9, 10, (62, 64)
@@ -38,6 +39,8 @@ def diagnose(address: str, credentials: Credentials, details: str, *, flags: boo
         return Diagnosis("that is not a known HOST:PORT")
     if "timed out" in lowered or "timeout" in lowered:
         return Diagnosis(NO_ANSWER)
+    if "hostname verification" in lowered or "not in peer certificate" in lowered:
+        return Diagnosis(_WRONG_NAME, lasting=True)
     found: list[Diagnosis] = []
 
     def probe() -> None:
@@ -70,7 +73,7 @@ def _tls_problem(address: str, credentials: Credentials, *, flags: bool) -> str 
     except ssl.SSLCertVerificationError as error:
         if not credentials.tls_ca:
             return f"it uses TLS, and this client does not; {advice('tls_ca')}"
-        return _certificate_problem(error, _host_and_port(address)[0], credentials)
+        return _certificate_problem(error, credentials)
     except ssl.SSLError as error:
         if credentials.tls_ca and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
             return f"it does not use TLS, but this client was given the authority {credentials.tls_ca}"
@@ -99,13 +102,13 @@ def _load_files(context: ssl.SSLContext, credentials: Credentials) -> str | None
     return None
 
 
-def _certificate_problem(error: ssl.SSLCertVerificationError, host: str, credentials: Credentials) -> str:
+def _certificate_problem(error: ssl.SSLCertVerificationError, credentials: Credentials) -> str:
     if error.verify_code == _EXPIRED:
         return "its TLS certificate has expired, or that of its authority"
     if error.verify_code == _NOT_YET_VALID:
         return "its TLS certificate is not valid yet; check the clocks"
     if error.verify_code in _WRONG_NAMES:
-        return f"its TLS certificate is for another name than {host!r}"
+        return _WRONG_NAME
     return (
         f"its TLS certificate is not trusted ({error.verify_message}); "
         f"check the certificates in {credentials.tls_ca}"

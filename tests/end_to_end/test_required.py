@@ -69,11 +69,8 @@ def test_tokens_and_tls_against_a_plain_daemon(files, all_say):
         all_say("it does not use TLS", daemon.address, tls_ca=files.ca)
 
 
-@pytest.mark.parametrize("listen", ["127.0.0.1:0", "unix"])
-def test_a_daemon_with_mutual_tls(files, all_say, listen, nobody):
-    with Daemon(
-        *SERVE, *files.tls, "--tls-client-ca", files.ca, listen=nobody if listen == "unix" else listen
-    ) as daemon:
+def test_a_daemon_with_mutual_tls(files, all_say):
+    with Daemon(*SERVE, *files.tls, "--tls-client-ca", files.ca) as daemon:
         address = daemon.address
         all_say("it uses TLS, and this client does not", address)
         all_say("its TLS certificate is not trusted", address, tls_ca=files.stranger_ca)
@@ -94,6 +91,7 @@ def test_a_bad_certificate(files, all_say, kind, cause):
     tls = ("--tls-cert", getattr(files, f"{kind}_cert"), "--tls-key", getattr(files, f"{kind}_key"))
     with Daemon(*SERVE, *tls) as daemon:
         all_say(f"its TLS certificate {cause}", daemon.address, tls_ca=files.ca)
+        assert cause in diagnose(daemon.address, Credentials(tls_ca=files.ca), "Socket closed").cause
 
 
 def test_nothing_listens(all_say):

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from evictd.config import Config
+from evictd.daemon.handshakes import Handshakes
 from evictd.job.refusals import Code, Refusal
 from evictd_core.errors import InputError
 from evictd_proto.channel import read_secret, read_token
@@ -66,9 +67,9 @@ def cannot_listen(key: str, address: str, error: OSError) -> InputError:
     return InputError(f"{key}: cannot listen on {address}: {error.strerror or error}")
 
 
-def listen(server: grpc.aio.Server, config: Config) -> str:
+def listen(server: grpc.aio.Server, config: Config, handshakes: Handshakes) -> str:
     """Open the gRPC port. Returns its address, with the port that it got."""
-    address, credentials = config.listen, _server_credentials(config)
+    address, credentials = config.listen, _server_credentials(config, handshakes)
     try:
         if address.startswith("unix:"):
             _check_socket_is_free(Path(address.removeprefix("unix:").removeprefix("//")))
@@ -117,7 +118,7 @@ def _check_socket_is_free(path: Path) -> None:
             raise OSError(errno.EADDRINUSE, "in use")
 
 
-def _server_credentials(config: Config) -> grpc.ServerCredentials | None:
+def _server_credentials(config: Config, handshakes: Handshakes) -> grpc.ServerCredentials | None:
     if not (config.tls_cert or config.tls_key or config.tls_client_ca):
         return None
     if not (config.tls_cert and config.tls_key):
@@ -137,4 +138,5 @@ def _server_credentials(config: Config) -> grpc.ServerCredentials | None:
             trial.load_verify_locations(config.tls_client_ca)
     except ssl.SSLError:
         raise InputError(f"{config.tls_client_ca} holds no PEM certificate") from None
-    return grpc.ssl_server_credentials([pair], client_ca, require_client_auth=client_ca is not None)
+    certificate = grpc.ssl_server_certificate_configuration([pair], client_ca)
+    return handshakes.credentials(certificate, mutual=client_ca is not None)

@@ -19,8 +19,14 @@ def set_up_logging(log_format: str) -> None:
     as_json = log_format == "json" or (log_format == "auto" and not sys.stderr.isatty())
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=as_json))
+    handler.addFilter(_is_an_event)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     _logger.setLevel(logging.INFO)
+
+
+def _is_an_event(record: logging.LogRecord) -> bool:
+    """gRPC logs an error, with a traceback, when a caller hangs up in the middle of its answer."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 class _Formatter(logging.Formatter):

@@ -9,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from evictd.daemon.access import Context, Tokens
+from evictd.daemon.answers import Outbox, history
 from evictd.daemon.state_file import write_overrides
 from evictd.daemon.streams import StreamServer
 from evictd.job.machine import CoordinatorMachine
@@ -43,20 +44,8 @@ class Operators:
     def GetStatus(self, request: operator.GetStatusRequest) -> operator.GetStatusResponse:
         return snapshot(self._machine.job, self._now(), request.limit)
 
-    def GetHistory(self, request: operator.GetHistoryRequest) -> operator.GetHistoryResponse:
-        decisions = [
-            decision
-            for decision in self._machine.journal.decisions
-            if request.id in (0, decision.id) and (not request.table or request.table in decision.victims)
-        ]
-        changes = [
-            change
-            for change in self._machine.journal.share_changes
-            if not request.id and (not request.table or request.table in change.moves)
-        ]
-        return operator.GetHistoryResponse(
-            decisions=decisions[-request.limit :], share_changes=changes[-request.limit :]
-        )
+    def GetHistory(self, request: operator.GetHistoryRequest) -> bytes:
+        return history(self._machine.journal, request)
 
     def Evict(self, request: operator.EvictRequest) -> operator.EvictResponse:
         return self._machine.evict(request, self._now())
@@ -95,7 +84,12 @@ class Operators:
         return True
 
     def _guarded(self, name: str, request_type: str) -> Callable[[bytes, Context], Awaitable[bytes]]:
-        answer: Callable[[Any], Message] = getattr(self, name)
+        answer: Callable[[Any], Message | bytes] = getattr(self, name)
+        outbox = Outbox()
+
+        def encoded(request: Message) -> bytes:
+            made = answer(request)
+            return made if isinstance(made, bytes) else made.SerializeToString()
 
         async def call(data: bytes, context: Context) -> bytes:
             try:
@@ -105,7 +99,7 @@ class Operators:
                     raise malformed(f"the message is no {request_type}") from None
                 reads = name.startswith("Get") or getattr(request, "dry_run", False)
                 self._tokens.check(context, changes=not reads)
-                return answer(request).SerializeToString()
+                return await outbox.send(context, lambda: encoded(request))
             except Refusal as refusal:
                 code, reason = refusal.code, str(refusal)
             except InputError as error:

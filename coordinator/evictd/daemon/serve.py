@@ -16,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from evictd.config import Config
 from evictd.daemon import operators
 from evictd.daemon.access import Tokens, listen
+from evictd.daemon.handshakes import Handshakes
 from evictd.daemon.logs import log, set_up_logging
 from evictd.daemon.metrics import Reading
 from evictd.daemon.reloading import Reloader, content_of
@@ -74,7 +75,8 @@ async def _serve(
         loop.add_signal_handler(number, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, reloader.reload)
 
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    handshakes = Handshakes(machine.journal)
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[handshakes] if config.tls_cert else [])
     calls = operators.Operators(machine, streams, tokens, state_file)
     server.add_generic_rpc_handlers((streams.handler(), calls.handler()))
     checks = health.aio.HealthServicer()
@@ -84,7 +86,7 @@ async def _serve(
     services = (SERVICE, operators.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(services, server)
 
-    address = listen(server, config)
+    address = listen(server, config, handshakes)
     await server.start()
     try:
         web = WebServer(

@@ -2,15 +2,27 @@
 
 import bisect
 import logging
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import count, islice
+from typing import NamedTuple
 
+from evictd.job.history import History
 from evictd_core.tables import AGE_BOUNDS
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
 HISTORY_LENGTH = 1000
+HISTORY_BYTES = 6 * 2**20
+SHARE_CHANGES_LENGTH = 100
+SHARE_CHANGES_BYTES = 2**20
+REFUSALS_LISTED = 8
+REFUSALS_FORGOTTEN_AFTER = 3600.0
+_REFUSALS_REMEMBERED = 64
+_LONGEST_CAUSE = 1000
+_MAP_ENTRY_BYTES = 128
+"""About what protobuf spends on an entry of a map in memory, beyond its encoding."""
 LATENCY_BOUNDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 
 Log = Callable[[int, str, Mapping[str, object]], None]
@@ -48,8 +60,13 @@ class TableTotals:
         self.turned_away += stats.turned_away
         self.returns += stats.returns
         self.age.sum += stats.age_sum
-        for bucket, count in enumerate(stats.age_buckets):
-            self.age.buckets[bucket] += count
+        for bucket, rows in enumerate(stats.age_buckets):
+            self.age.buckets[bucket] += rows
+
+
+class _Attempts(NamedTuple):
+    number: int
+    last_at: float
 
 
 class Journal:
@@ -59,8 +76,9 @@ class Journal:
         self.epoch, self.started = epoch, started
         self.reached = False
         """Whether any worker has been let in."""
-        self.decisions: deque[operator.Decision] = deque(maxlen=HISTORY_LENGTH)
-        self.share_changes: deque[operator.ShareChange] = deque(maxlen=100)
+        self.decisions = History(operator.Decision, HISTORY_LENGTH, HISTORY_BYTES)
+        self.share_changes = History(operator.ShareChange, SHARE_CHANGES_LENGTH, SHARE_CHANGES_BYTES)
+        self._share_change_keys = count(1)
         self.last_id = 0
         self.config_problem = ""
         """Why the config file, as it is now, was refused."""
@@ -69,7 +87,8 @@ class Journal:
         self.triggers: Counter[tuple[str, str]] = Counter()
         """By TBE and reason."""
         self.refusals: Counter[str] = Counter()
-        self._recent_refusals: deque[str] = deque(maxlen=64)
+        self._recent_refusals: OrderedDict[tuple[str, str], _Attempts] = OrderedDict()
+        """By code and cause, with the newest last."""
         self.reports = 0
         self.commands = 0
         self.share_moves = 0
@@ -82,23 +101,36 @@ class Journal:
     def warn(self, event: str, **fields: object) -> None:
         self._log(logging.WARNING, event, fields)
 
-    def refused(self, code: str, reason: str, now: float) -> None:
+    def refused(self, code: str, reason: str, now: float, attempts: int = 1) -> None:
         """A refused worker tries again every second, so a reason that was logged lately is not logged again."""
-        self.refusals[code] += 1
-        if reason not in self._recent_refusals:
-            self._recent_refusals.append(reason)
-            self.warn("refused", code=code, cause=reason)
+        self.refusals[code] += attempts
+        cause = reason if len(reason) <= _LONGEST_CAUSE else f"{reason[: _LONGEST_CAUSE - 3]}..."
+        earlier = self._recent_refusals.pop((code, cause), None)
+        if earlier and now - earlier.last_at < REFUSALS_FORGOTTEN_AFTER:
+            attempts += earlier.number
+        else:
+            self.warn("refused", code=code, cause=cause)
+        self._recent_refusals[code, cause] = _Attempts(attempts, now)
+        if len(self._recent_refusals) > _REFUSALS_REMEMBERED:
+            self._recent_refusals.popitem(last=False)
 
     def describe(self, status: operator.GetStatusResponse, now: float) -> None:
         """Fill in the part of a status that outlasts a job."""
         status.reached, status.uptime_seconds = self.reached, now - self.started
         status.dropped_statistics = self.dropped_statistics
+        for (code, cause), attempts in islice(reversed(self._recent_refusals.items()), REFUSALS_LISTED):
+            if (ago := now - attempts.last_at) < REFUSALS_FORGOTTEN_AFTER:
+                status.refusals.add(code=code, cause=cause, attempts=attempts.number, seconds_ago=ago)
 
     def decided(self, decision: operator.Decision) -> None:
-        """Give a decision its ID and put it on record."""
+        """Give a decision its ID and put it on record. One that is pending may change until it is `finished`."""
         self.last_id += 1
         decision.id = self.last_id
-        self.decisions.append(decision)
+        if decision.state == "pending":
+            cost = decision.ByteSize() + _MAP_ENTRY_BYTES * (len(decision.counts) + len(decision.victims))
+            self.decisions.add_unsettled(decision.id, decision, cost)
+        else:
+            self.decisions.add(decision.id, decision)
         self.triggers.update((decision.tbe, reason) for reason in decision.reasons)
         victims = sorted(decision.victims.items())
         self.info(
@@ -114,13 +146,14 @@ class Journal:
         )
 
     def finished(self, decision: operator.Decision) -> None:
+        self.decisions.settle(decision.id, decision)
         freed = {name: victim.freed for name, victim in sorted(decision.victims.items())}
         self.info(
             "outcome", id=decision.id, state=decision.state, freed=freed, seconds=round(decision.seconds, 4)
         )
 
     def shares_changed(self, change: operator.ShareChange) -> None:
-        self.share_changes.append(change)
+        self.share_changes.add(next(self._share_change_keys), change)
         self.share_moves += change.applied
         shares = {name: move.after for name, move in sorted(change.moves.items())}
         self.info("shares_moved" if change.applied else "shares_advised", cause=change.cause, shares=shares)
@@ -137,4 +170,4 @@ class Journal:
         """Drop the totals of an earlier job's tables, so that the number of series stays bounded."""
         for name in self.tables.keys() - tables:
             del self.tables[name]
-        self.triggers = Counter({key: count for key, count in self.triggers.items() if key[0] in tbes})
+        self.triggers = Counter({key: total for key, total in self.triggers.items() if key[0] in tbes})

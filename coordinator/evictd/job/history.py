@@ -1,0 +1,72 @@
+"""The newest messages of one kind, bounded in number and in bytes."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar, overload
+
+from evictd_proto.v1 import operator_pb2 as operator
+
+Entry = TypeVar("Entry", operator.Decision, operator.ShareChange)
+
+
+class _Stored(NamedTuple):
+    content: "bytes | operator.Decision | operator.ShareChange"
+    cost: int
+
+    def encoded(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.SerializeToString()
+
+
+class History(Sequence[Entry], Generic[Entry]):
+    """Oldest first. The newest entry stays, however large. Entries are kept encoded, and read as copies."""
+
+    def __init__(self, kind: type[Entry], most_entries: int, most_bytes: int) -> None:
+        self._kind: type[Entry] = kind
+        self._most_entries, self._most_bytes = most_entries, most_bytes
+        self._entries: OrderedDict[int, _Stored] = OrderedDict()
+        self.nbytes = 0
+
+    def add(self, key: int, entry: Entry) -> None:
+        self._store(key, _Stored(data := entry.SerializeToString(), len(data)))
+
+    def add_unsettled(self, key: int, entry: Entry, cost: int) -> None:
+        """An entry that is still changing is held as it is, until `settle`. `cost` is its bytes as an object."""
+        self._store(key, _Stored(entry, cost))
+
+    def settle(self, key: int, entry: Entry) -> None:
+        if key in self._entries:
+            self.nbytes -= self._entries[key].cost
+            self.add(key, entry)
+
+    def encoded(self, key: int = 0) -> Iterator[bytes]:
+        """Newest first: all entries, or the one with this key."""
+        if not key:
+            return (stored.encoded() for stored in reversed(self._entries.values()))
+        return iter([self._entries[key].encoded()] if key in self._entries else [])
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self._decode, list(self._entries.values()))
+
+    @overload
+    def __getitem__(self, index: int) -> Entry: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Entry]: ...
+    def __getitem__(self, index: int | slice) -> Entry | list[Entry]:
+        entries = list(self._entries.values())
+        return (
+            list(map(self._decode, entries[index]))
+            if isinstance(index, slice)
+            else self._decode(entries[index])
+        )
+
+    def _decode(self, stored: _Stored) -> Entry:
+        return self._kind.FromString(stored.encoded())
+
+    def _store(self, key: int, stored: _Stored) -> None:
+        self._entries[key] = stored
+        self.nbytes += stored.cost
+        while len(self) > self._most_entries or (self.nbytes > self._most_bytes and len(self) > 1):
+            self.nbytes -= self._entries.popitem(last=False)[1].cost
