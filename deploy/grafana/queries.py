@@ -36,3 +36,8 @@ def ranking(expr: str) -> str:
 def quantiles(histogram: str, labels: str, *percents: int) -> list[Query]:
     buckets = rate(f"{histogram}_bucket", labels, "le")
     return [Query(f"histogram_quantile({percent / 100}, {buckets})", f"p{percent}") for percent in percents]
+
+
+HOST_USED = gauge("host_memory_bytes", JOB, "host, tier, use")
+HOST_USABLE = gauge("host_usable_bytes", JOB, "host, tier")
+HOST_USAGE = ratio(f"sum by (host, tier) ({HOST_USED})", HOST_USABLE)

@@ -10,6 +10,34 @@ groups:
           summary: "The coordinator of {{ $labels.job }} does not answer. Workers keep their last allowances."
           runbook: docs/runbook.md#evictdcoordinatordown
 
+      - alert: EvictdNeverReached
+        expr: evictd_reached == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No worker has been let in by the coordinator of {{ $labels.job }}. If the job is training, it has no budget."
+          runbook: docs/runbook.md#evictdneverreached
+
+      # A refused worker calls every second. The wait is longer than the window, so one refusal fires nothing.
+      - alert: EvictdWorkersRefused
+        expr: increase(evictd_refused_streams_total{code!="UNAVAILABLE"}[2m]) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "The coordinator of {{ $labels.job }} keeps refusing workers with {{ $labels.code }}. `evictd status` says why."
+          runbook: docs/runbook.md#evictdworkersrefused
+
+      # A check of the port looks the same to the daemon, so it does not count while every rank is there.
+      - alert: EvictdHandshakesFail
+        expr: |
+          increase(evictd_refused_streams_total{code="UNAVAILABLE"}[2m]) > 0
+          and ignoring (code, state) (evictd_workers{state="live"} == 0 or evictd_workers{state=~"silent|missing"} > 0)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "Connections to the coordinator of {{ $labels.job }} keep ending before a call, and ranks are absent. Check TLS."
+          runbook: docs/runbook.md#evictdhandshakesfail
+
       - alert: EvictdWorkerSilent
         expr: evictd_workers{state="silent"} > 0
         for: 2m
@@ -34,6 +62,14 @@ groups:
           summary: "The tables of {{ $labels.job }} stay at {{ $value | humanizePercentage }} of the target."
           runbook: docs/runbook.md#evictdovertarget
 
+      - alert: EvictdSettingsHeldBack
+        expr: evictd_held_back == 1 unless evictd_observing == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The settings of {{ $labels.job }} would wipe its tables, and are held back. No new ID is admitted."
+          runbook: docs/runbook.md#evictdsettingsheldback
+
       - alert: EvictdTargetExhausted
         expr: evictd_target_exhausted == 1 unless evictd_observing == 1
         for: 1m
@@ -41,6 +77,14 @@ groups:
         annotations:
           summary: "Tables that are not evictable fill the target of {{ $labels.job }}. No new ID is admitted."
           runbook: docs/runbook.md#evictdtargetexhausted
+
+      - alert: EvictdTableAtFloor
+        expr: evictd_table_at_floor == 1 unless ignoring (tbe, table, cause) evictd_observing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} of {{ $labels.job }} is down to its floor, because of {{ $labels.cause }}."
+          runbook: docs/runbook.md#evictdtableatfloor
 
       # Retries back off to one a minute, so the window always holds one while the trouble lasts.
       - alert: EvictdEvictionFreesNothing
@@ -72,13 +116,11 @@ groups:
 
       # A few are normal while a worker waits for a larger allowance.
       - alert: EvictdIdsTurnedAway
-        expr: |
-          sum without (tbe, table) (rate(evictd_turned_away_ids_total[5m]))
-            / sum without (tbe, table) (rate(evictd_misses_total[5m])) > 0.05
+        expr: rate(evictd_turned_away_ids_total[5m]) / rate(evictd_misses_total[5m]) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "In {{ $labels.job }}, {{ $value | humanizePercentage }} of misses get no row because a worker is full."
+          summary: "In table {{ $labels.table }} of {{ $labels.job }}, {{ $value | humanizePercentage }} of misses get no row."
           runbook: docs/runbook.md#evictdidsturnedaway
 
       # By what the ranks account for, or by what the host has free, which other processes take from too.
@@ -92,6 +134,25 @@ groups:
         annotations:
           summary: "Host {{ $labels.host }} of {{ $labels.job }} is nearly out of {{ $labels.tier | toUpper }}."
           runbook: docs/runbook.md#evictdhostnearlimit
+
+      # The second line is for a host that is not among the 64 with series of their own.
+      - alert: EvictdHostPressureIncurable
+        expr: |
+          evictd_host_pressure{state="incurable"} == 1
+          or ignoring (host) evictd_hosts_under_pressure{state="incurable"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ with $labels.host }}Host {{ . }}{{ else }}A host{{ end }} of {{ $labels.job }} is short of more memory than eviction may free. Its tables have stopped growing."
+          runbook: docs/runbook.md#evictdhostpressureincurable
+
+      - alert: EvictdStatisticsDropped
+        expr: increase(evictd_dropped_statistics_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Statistics of {{ $labels.job }} keep being dropped because they make no sense. The budget still holds."
+          runbook: docs/runbook.md#evictdstatisticsdropped
 
       - alert: EvictdConfigReloadFailed
         expr: evictd_config_reload_successful == 0

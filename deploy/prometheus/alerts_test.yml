@@ -20,6 +20,63 @@ tests:
               summary: The coordinator of ads does not answer. Workers keep their last allowances.
               runbook: docs/runbook.md#evictdcoordinatordown
 
+  - name: a daemon that nobody reaches, but not a slow start
+    interval: 1m
+    input_series:
+      - {series: 'evictd_reached{job="ads"}', values: 0x15}
+      - {series: 'evictd_reached{job="slow"}', values: 0x8 1x7}
+    alert_rule_test:
+      - {alertname: EvictdNeverReached, eval_time: 9m}
+      - alertname: EvictdNeverReached
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads}
+            exp_annotations:
+              summary: No worker has been let in by the coordinator of ads. If the job is training, it has no budget.
+              runbook: docs/runbook.md#evictdneverreached
+
+  - name: a wrong token until it is mended, but not a restarted rank's wait or failed handshakes
+    interval: 1m
+    input_series:
+      - {series: 'evictd_refused_streams_total{job="ads", code="UNAUTHENTICATED"}', values: 1+80x6 481x8}
+      - {series: 'evictd_refused_streams_total{job="restarted", code="ALREADY_EXISTS"}', values: 1 1 1 1 9x10}
+      - {series: 'evictd_refused_streams_total{job="tls", code="UNAVAILABLE"}', values: 1+80x14}
+    alert_rule_test:
+      - {alertname: EvictdWorkersRefused, eval_time: 3m}
+      - alertname: EvictdWorkersRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ads, code: UNAUTHENTICATED}
+            exp_annotations:
+              summary: The coordinator of ads keeps refusing workers with UNAUTHENTICATED. `evictd status` says why.
+              runbook: docs/runbook.md#evictdworkersrefused
+      - {alertname: EvictdWorkersRefused, eval_time: 10m}
+
+  - name: failed handshakes while all ranks or some are absent, but not checks of a whole job's port
+    interval: 1m
+    input_series:
+      - {series: 'evictd_refused_streams_total{job="ads", code="UNAVAILABLE"}', values: 1+80x10}
+      - {series: 'evictd_workers{job="ads", state="live"}', values: 0x10}
+      - {series: 'evictd_refused_streams_total{job="partial", code="UNAVAILABLE"}', values: 1+80x10}
+      - {series: 'evictd_workers{job="partial", state="live"}', values: 7x10}
+      - {series: 'evictd_workers{job="partial", state="missing"}', values: 1x10}
+      - {series: 'evictd_refused_streams_total{job="checked", code="UNAVAILABLE"}', values: 1+6x10}
+      - {series: 'evictd_workers{job="checked", state="live"}', values: 8x10}
+      - {series: 'evictd_workers{job="checked", state="missing"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: EvictdHandshakesFail, eval_time: 3m}
+      - alertname: EvictdHandshakesFail
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ads, code: UNAVAILABLE}
+            exp_annotations:
+              summary: Connections to the coordinator of ads keep ending before a call, and ranks are absent. Check TLS.
+              runbook: docs/runbook.md#evictdhandshakesfail
+          - exp_labels: {severity: critical, job: partial, code: UNAVAILABLE}
+            exp_annotations:
+              summary: Connections to the coordinator of partial keep ending before a call, and ranks are absent. Check TLS.
+              runbook: docs/runbook.md#evictdhandshakesfail
+
   - name: silent ranks, but not a reconnect or ranks that said goodbye
     interval: 1m
     input_series:
@@ -75,6 +132,24 @@ tests:
               summary: The tables of ads stay at 108% of the target.
               runbook: docs/runbook.md#evictdovertarget
 
+  - name: settings that are held back until they are mended, but not an observer's
+    interval: 1m
+    input_series:
+      - {series: 'evictd_held_back{job="ads"}', values: 0 1x3 0x3}
+      - {series: 'evictd_observing{job="ads"}', values: 0x8}
+      - {series: 'evictd_held_back{job="observer"}', values: 1x8}
+      - {series: 'evictd_observing{job="observer"}', values: 1x8}
+    alert_rule_test:
+      - {alertname: EvictdSettingsHeldBack, eval_time: 1m}
+      - alertname: EvictdSettingsHeldBack
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ads}
+            exp_annotations:
+              summary: The settings of ads would wipe its tables, and are held back. No new ID is admitted.
+              runbook: docs/runbook.md#evictdsettingsheldback
+      - {alertname: EvictdSettingsHeldBack, eval_time: 6m}
+
   - name: an exhausted target, but not an observer's
     interval: 1m
     input_series:
@@ -91,6 +166,25 @@ tests:
             exp_annotations:
               summary: Tables that are not evictable fill the target of ads. No new ID is admitted.
               runbook: docs/runbook.md#evictdtargetexhausted
+
+  - name: a table at its floor, but not for a moment or in an observer
+    interval: 1m
+    input_series:
+      - {series: 'evictd_table_at_floor{job="ads", tbe="sparse", table="user", cause="fixed_bytes"}', values: 1x10}
+      - {series: 'evictd_table_at_floor{job="ads", tbe="sparse", table="user", cause="unevictable_tables"}', values: 0x10}
+      - {series: 'evictd_table_at_floor{job="ads", tbe="sparse", table="item", cause="fixed_bytes"}', values: 0x3 1 1 0x4}
+      - {series: 'evictd_observing{job="ads"}', values: 0x10}
+      - {series: 'evictd_table_at_floor{job="observer", tbe="sparse", table="user", cause="fixed_bytes"}', values: 1x10}
+      - {series: 'evictd_observing{job="observer"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: EvictdTableAtFloor, eval_time: 4m}
+      - alertname: EvictdTableAtFloor
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads, tbe: sparse, table: user, cause: fixed_bytes}
+            exp_annotations:
+              summary: Table user of ads is down to its floor, because of fixed_bytes.
+              runbook: docs/runbook.md#evictdtableatfloor
 
   - name: evictions that keep falling short at the slowest retry, but not a single one
     interval: 1m
@@ -141,13 +235,13 @@ tests:
               summary: At least 25% of the IDs evicted from table tiny of ads come back.
               runbook: docs/runbook.md#evictdthrashing
 
-  - name: IDs turned away for long, but not a burst, a few, or an idle job
+  - name: IDs turned away for long, also beside a far busier table, but not a burst, a few, or an idle job
     interval: 1m
     input_series:
       - {series: 'evictd_turned_away_ids_total{job="ads", tbe="sparse", table="user"}', values: 0+400x20}
       - {series: 'evictd_misses_total{job="ads", tbe="sparse", table="user"}', values: 0+1000x20}
       - {series: 'evictd_turned_away_ids_total{job="ads", tbe="crosses", table="pair"}', values: 0x20}
-      - {series: 'evictd_misses_total{job="ads", tbe="crosses", table="pair"}', values: 0+1000x20}
+      - {series: 'evictd_misses_total{job="ads", tbe="crosses", table="pair"}', values: 0+100000x20}
       - {series: 'evictd_turned_away_ids_total{job="burst", table="user"}', values: 0x9 900x10}
       - {series: 'evictd_misses_total{job="burst", table="user"}', values: 0+1000x20}
       - {series: 'evictd_turned_away_ids_total{job="few", table="user"}', values: 0+40x20}
@@ -159,9 +253,9 @@ tests:
       - alertname: EvictdIdsTurnedAway
         eval_time: 12m
         exp_alerts:
-          - exp_labels: {severity: warning, job: ads}
+          - exp_labels: {severity: warning, job: ads, tbe: sparse, table: user}
             exp_annotations:
-              summary: In ads, 20% of misses get no row because a worker is full.
+              summary: In table user of ads, 40% of misses get no row.
               runbook: docs/runbook.md#evictdidsturnedaway
 
   - name: a host that is full by either measure, once if by both, but not one with room
@@ -196,6 +290,44 @@ tests:
             exp_annotations:
               summary: Host gpu of ads is nearly out of HBM.
               runbook: docs/runbook.md#evictdhostnearlimit
+
+  - name: pressure that no cut can cure, on a listed host or another, but not a cut under way
+    interval: 1m
+    input_series:
+      - {series: 'evictd_host_pressure{job="ads", host="crowded", state="incurable"}', values: 0 1x5}
+      - {series: 'evictd_host_pressure{job="ads", host="cut", state="incurable"}', values: 0x6}
+      - {series: 'evictd_host_pressure{job="ads", host="cut", state="cutting"}', values: 1x6}
+      - {series: 'evictd_hosts_under_pressure{job="ads", state="incurable"}', values: 0 1x5}
+      - {series: 'evictd_hosts_under_pressure{job="ads", state="cutting"}', values: 1x6}
+      - {series: 'evictd_hosts_under_pressure{job="huge", state="incurable"}', values: 0 1x5}
+    alert_rule_test:
+      - {alertname: EvictdHostPressureIncurable, eval_time: 1m}
+      - alertname: EvictdHostPressureIncurable
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ads, host: crowded, state: incurable}
+            exp_annotations:
+              summary: Host crowded of ads is short of more memory than eviction may free. Its tables have stopped growing.
+              runbook: docs/runbook.md#evictdhostpressureincurable
+          - exp_labels: {severity: critical, job: huge, state: incurable}
+            exp_annotations:
+              summary: A host of huge is short of more memory than eviction may free. Its tables have stopped growing.
+              runbook: docs/runbook.md#evictdhostpressureincurable
+
+  - name: statistics that keep being dropped, but not a few
+    interval: 1m
+    input_series:
+      - {series: 'evictd_dropped_statistics_total{job="ads"}', values: 0+1x40}
+      - {series: 'evictd_dropped_statistics_total{job="once"}', values: 0x24 3x15}
+    alert_rule_test:
+      - {alertname: EvictdStatisticsDropped, eval_time: 29m}
+      - alertname: EvictdStatisticsDropped
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads}
+            exp_annotations:
+              summary: Statistics of ads keep being dropped because they make no sense. The budget still holds.
+              runbook: docs/runbook.md#evictdstatisticsdropped
 
   - name: a refused config, until it is mended
     interval: 1m

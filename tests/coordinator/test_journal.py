@@ -52,6 +52,7 @@ def test_a_pending_decision_shows_its_progress_and_is_counted_once():
     decision.state = "withdrawn"
     journal.finished(decision)
     assert [entry.state for entry in journal.decisions] == ["withdrawn", "done"]
+    assert journal.outcomes == {"withdrawn": 1}
     assert journal.decisions.nbytes == sum(entry.ByteSize() for entry in journal.decisions)
 
 

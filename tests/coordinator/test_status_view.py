@@ -12,6 +12,7 @@ import termios
 import pytest
 from rich.console import Console
 
+from evictd.cli.history import describe
 from evictd.cli.status import fit, render
 from evictd_core.footprint import Footprint, TierUse
 from evictd_core.summaries import MissCurve
@@ -78,6 +79,51 @@ def test_no_figure_is_cut_short_at_80_columns(huge):
     wide.print(render(huge, 3))
     figures = {word for word in wide.file.getvalue().split() if word[0].isdigit()}
     assert figures <= set(drawn(lambda _: render(huge, 3)).split())
+
+
+def troubled():
+    table = operator.TableStatus(
+        ids=999_999, bytes=2**30, share=1023 * 2**20, trigger_count=999_999, evictable=True
+    )
+    table.evicted, table.lookups, table.misses = 999_999, 999_999, 999_999
+    status = operator.GetStatusResponse(ranks={"live": 2}, reached=True, host_count=2, dropped_statistics=3)
+    for name in ("well", "starved", "cramped"):
+        status.tables[name].CopyFrom(table)
+    status.tables["starved"].turned_away = 123_456
+    status.tables["cramped"].at_floor = "fixed_bytes"
+    status.overrides.memory_target, status.overrides.ceiling = 1, 2
+    status.hosts.add(name="full", memory={"ddr": operator.TierStatus(usable_bytes=1, usage=0.9)})
+    status.hosts.add(name="short", pressure="incurable", memory={"ddr": operator.TierStatus(usable_bytes=1)})
+    return status
+
+
+def test_trouble_is_marked_in_its_row_and_outranks_fullness():
+    shown = drawn(lambda _: render(troubled(), None))
+    rows = {line.split()[0]: line.split() for line in shown.splitlines() if line.strip()}
+    assert (rows["starved"][-1], rows["well"][-1], rows["short"][-1]) == ("123,456", "0", "incurable")
+    assert "floor" in rows["cramped"]
+    assert "ceiling set by an operator" in shown
+    assert "made no sense: 3" in shown
+    assert "well" not in drawn(lambda _: render(troubled(), 2))
+    assert "short DDR" in drawn(lambda _: render(troubled(), 1))
+
+
+def test_a_daemon_that_nobody_reached_and_its_refusals_now_and_earlier():
+    status = operator.GetStatusResponse(uptime_seconds=5)
+    assert "no budget" not in drawn(lambda _: render(status, None))
+    status.uptime_seconds = 750
+    status.refusals.add(cause="the token is wrong", attempts=1200, seconds_ago=0.4)
+    status.refusals.add(cause="job '\x1b[2J'", attempts=1, seconds_ago=600)
+    shown = " ".join(drawn(lambda _: render(status, None)).split())
+    assert "in the 12 min since the daemon started. A job that is training has no budget" in shown
+    assert "Workers are refused (1,200 times, last 0 s ago): the token is wrong." in shown
+    assert r"Earlier refusal (once, last 10 min ago): job '\x1b[2J'." in shown
+
+
+def test_a_withdrawn_decision_says_what_that_means():
+    lines = [line.plain for line in describe(operator.Decision(state="withdrawn", seconds=3))]
+    assert "(withdrawn after 3,000 ms)" in lines[0]
+    assert "the cause passed" in lines[2]
 
 
 def test_watch_refreshes_on_a_terminal_outlives_the_daemon_and_ends_on_ctrl_c():

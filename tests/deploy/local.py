@@ -120,6 +120,8 @@ class Site:
 
     def start(self, command, environment=None):
         base = {"PATH": f"{self.folder / 'bin'}{os.pathsep}{os.environ['PATH']}", "HOME": str(self.folder)}
+        if "PYTHONPATH" in os.environ:  # so that the processes run the code that the tests import
+            base["PYTHONPATH"] = os.environ["PYTHONPATH"]
         log = self.folder / f"{len(self._processes)}-{Path(command[0]).name}.log"
         self._processes.append(Process(list(map(str, command)), base | (environment or {}), log))
         return self._processes[-1]

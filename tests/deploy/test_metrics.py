@@ -9,13 +9,14 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from evictd.daemon.metrics import MOST_RANKS_AND_HOSTS
+from evictd.daemon.metrics import MOST_RANKS_AND_HOSTS, Reading, families
 from evictd_core.summaries import MissCurve
 from evictd_worker import Agent, Footprint, TierUse
 from tests.deploy.prometheus import promtool
 from tests.support.counting import CountingStore, TrackingStore, spec
 from tests.support.daemon import Daemon
 from tests.support.programs import ROOT
+from tests.support.rig import Rig
 from tests.support.waiting import step_until, wait_until
 
 pytestmark = pytest.mark.xdist_group("metrics")
@@ -85,6 +86,29 @@ def test_the_number_of_series_is_the_documented_one(scrape):
     assert counted == {owner or "daemon": int(each) * sizes[owner or "daemon"] for owner, each, _ in rows}
     limits = {owner: most for owner, _, most in rows}
     assert sizes["rank"] == sizes["host"] == int(limits["rank"]) == int(limits["host"]) < RANKS
+
+
+def test_trouble_in_the_status_reaches_its_series():
+    rig = Rig(2**20)
+    rig.join(0, {"sparse": [spec("user"), spec("item")]})
+    reading = Reading.of(rig.coordinator, 0)
+    status = reading.status
+    status.held_back, status.dropped_statistics, status.overrides.ceiling = "a typo", 3, 2**21
+    status.tables["user"].at_floor = "fixed_bytes"
+    status.hosts[0].name, status.hosts[0].pressure, status.hosts[0].shortfall_bytes = "h", "incurable", 9
+    status.hosts_under_pressure["incurable"] = 70
+    raised = {(s.name, *s.labels.values()): s.value for f in families(reading) for s in f.samples if s.value}
+    assert {
+        ("evictd_reached",): 1,
+        ("evictd_held_back",): 1,
+        ("evictd_dropped_statistics_total",): 3,
+        ("evictd_overridden", "ceiling"): 1,
+        ("evictd_table_at_floor", "sparse", "user", "fixed_bytes"): 1,
+        ("evictd_host_pressure", "h", "incurable"): 1,
+        ("evictd_host_shortfall_bytes", "h"): 9,
+        ("evictd_hosts_under_pressure", "incurable"): 70,
+    }.items() <= raised.items()
+    assert sum(name in ("evictd_table_at_floor", "evictd_host_pressure") for name, *_ in raised) == 2
 
 
 def test_what_has_left_the_job_has_no_series():

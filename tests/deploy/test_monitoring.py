@@ -2,18 +2,31 @@
 
 import math
 import re
+import shutil
 import sys
 from contextlib import suppress
 
+import pytest
 import yaml
 
+from evictd_worker import Agent
 from tests.deploy.local import DEPLOY
 from tests.deploy.prometheus import Prometheus
 from tests.deploy.test_alerts import RULES
 from tests.deploy.test_dashboard import DASHBOARD, PANELS
+from tests.support.credentials import make_files
 from tests.support.daemon import Daemon
 
-ZERO_IN_A_HEALTHY_RUN = {"Coordinator", "Ranks not heard", "Turned away", "IDs turned away"}
+ZERO_IN_A_HEALTHY_RUN = {
+    *("Coordinator", "Ranks not heard", "Turned away", "IDs turned away", "Tables at their floor", "Floors"),
+    *(
+        "Hosts short of memory",
+        "Hosts under pressure",
+        "Shortfall by host",
+        "Overrides",
+        "Dropped statistics",
+    ),
+}
 
 
 def filled_in(expr, variables):
@@ -39,6 +52,8 @@ def without_data(prometheus, variables):
     queries += [(annotation["name"], annotation["expr"]) for annotation in DASHBOARD["annotations"]["list"]]
     lacking = []
     for title, expr in queries:
+        if title == "Floors":
+            expr = expr.replace(" > 0", "")  # it leaves out the tables that are well
         values = [value for _, value in prometheus.query(filled_in(expr, variables))]
         shows_something = any(values) or (values and title in ZERO_IN_A_HEALTHY_RUN)
         if not (shows_something and all(map(math.isfinite, values))):
@@ -51,20 +66,62 @@ def panel_query(title, variables):
     return filled_in(panel["targets"][0]["expr"], variables)
 
 
+def watching(site, daemon, rules=DEPLOY / "prometheus/alerts.yml"):
+    scraping = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
+    scraping["rule_files"] = [str(rules)]
+    scraping["scrape_configs"][0]["static_configs"][0]["targets"] = [daemon.metrics_address]
+    return Prometheus.start(site, scraping)
+
+
+@pytest.mark.parametrize(
+    ("fault", "alert", "in_status", "in_log"),
+    [
+        ("token", "EvictdWorkersRefused", "the token is wrong", "the token is wrong"),
+        ("authority", "EvictdHandshakesFail", "distrust the TLS certificate", "certificate is not trusted"),
+    ],
+)
+def test_an_only_trainer_that_is_not_let_in_is_loud(site, fault, alert, in_status, in_log):
+    files = make_files(site.folder)
+    trainers_own = {"token": site.folder / "own token", "authority": site.folder / "own authority"}
+    good = {"token": files.worker, "authority": files.ca}
+    for name, file in (good | {fault: files.wrong if fault == "token" else files.stranger_ca}).items():
+        shutil.copy(file, trainers_own[name])
+    rules = site.folder / "alerts.yml"
+    rules.write_text(re.sub(r"for: \d+m", "for: 1s", (DEPLOY / "prometheus/alerts.yml").read_text()))
+    code = "import time, evictd_worker; agent = evictd_worker.Agent([]); time.sleep(200)"
+    state = panel_query("Coordinator", {"job": "demo", "__rate_interval": "2m"})
+
+    with Daemon("--memory-target", "1MiB", *files.tls, "--token-file", files.worker) as daemon:
+        prometheus = watching(site, daemon, rules)
+        prometheus.wait_for(f"({state}) == 5")
+        environment = {"EVICTD_TOKEN_FILE": trainers_own["token"], "EVICTD_TLS_CA": trainers_own["authority"]}
+        trainer = site.start([sys.executable, "-c", code], environment | {"EVICTD_ADDRESS": daemon.address})
+        prometheus.wait_for(f'ALERTS{{alertname="{alert}", alertstate="firing"}}')
+        firing = prometheus.query('ALERTS{alertstate="firing"}')
+        assert {labels["alertname"] for labels, _ in firing} == {alert, "EvictdNeverReached"}
+        assert prometheus.query(f"({state}) == 6")
+        shown = daemon.run("status", "--tls-ca", files.ca, "--token-file", files.worker).stdout
+        assert re.search(f"No worker has connected.*Workers are refused.*{in_status}", shown, re.S)
+        assert trainer.output.count(in_log) == 1
+
+        shutil.copy(good[fault], trainers_own[fault])
+        prometheus.wait_for(f"({state}) == 0")
+        prometheus.wait_for('absent(ALERTS{alertname="EvictdNeverReached"})')
+
+
 def test_every_panel_has_data_and_the_alerts_see_real_trouble(site):
     config = site.folder / "evictd.toml"
     config.write_text('memory_target = "2MiB"\n')
     with Daemon("--config", config) as daemon:
-        scraping = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
-        scraping["rule_files"] = [str(DEPLOY / "prometheus/alerts.yml")]
-        scraping["scrape_configs"][0]["static_configs"][0]["targets"] = [daemon.metrics_address]
         environment = {"EVICTD_ADDRESS": daemon.address, "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         command = [sys.executable, DEPLOY / "trainer/train.py"]
         trainers = [site.start(command, environment | {"RANK": str(rank)}) for rank in range(2)]
-        prometheus = Prometheus.start(site, scraping)
+        prometheus = watching(site, daemon)
         trainers[0].wait_for(lambda: prometheus.query("sum(evictd_returned_ids_total) > 0"), "a return")
         by_hand = ("evict", "item", "--keep", "100", "--json")  # a shard that is busy is left out
         trainers[0].wait_for(lambda: '"manual"' in daemon.run(*by_hand).stdout, "an operator's eviction")
+        with Agent([], daemon.address, job="another"):
+            prometheus.wait_for("increase(evictd_refused_streams_total[1m]) > 0")
 
         offered, variables = choose_variables(prometheus)
         assert offered == {
@@ -86,7 +143,7 @@ def test_every_panel_has_data_and_the_alerts_see_real_trouble(site):
         assert shown("The fullest host's $tier, by use", "use") == {"dynamic", "dense", "kjt"}
 
         # The alerts' own tests make up their series, so check that the names and labels are the real ones.
-        for rule in RULES.values():
+        for rule in (RULES[name] for name in RULES.keys() - {"EvictdHandshakesFail"}):  # that needs TLS
             for selector in re.findall(r"\b(?:evictd_\w+|up)\b(?:\{[^}]*\})?", rule["expr"]):
                 assert prometheus.query(selector), selector
         config.write_text('memory_target = "lots"\n')

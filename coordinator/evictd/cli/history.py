@@ -57,11 +57,13 @@ def describe(decision: operator.Decision, first: str = "") -> Iterator[Text]:
     """A heading, and a line for each victim: `first`, and then those asked for most."""
     state = decision.state.replace("_", " ")
     if decision.HasField("seconds"):
-        state += f" in {decision.seconds * 1000:,.0f} ms"
+        state += f" {'after' if decision.state == 'withdrawn' else 'in'} {decision.seconds * 1000:,.0f} ms"
     number = f"#{decision.id} " if decision.id else ""
     heading = f"{number}{_when(decision.time)}  {decision.tbe}  {', '.join(decision.reasons)}"
     yield Text.assemble((printable(heading), "bold"), f"  ({state})")
     yield Text(printable(f"    because: {decision.cause}"))
+    if decision.state == "withdrawn":
+        yield Text("    the cause passed before every shard had evicted")
     victims = sorted(decision.victims.items(), key=lambda item: (item[0] != first, -item[1].asked, item[0]))
     for name, victim in victims[:_MOST_TABLES_SHOWN]:
         freed = "" if decision.state in ("dry_run", "observed") else f", freed {victim.freed:,}"

@@ -1,6 +1,7 @@
 """`evictd status`: the live job, once or as a view that refreshes."""
 
 import contextlib
+import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ _Row = tuple[tuple[float, ...], Sequence[str | Text]]
 """Its urgency, for when not all can be shown, and its cells."""
 _MOST_ROWS = 24
 _NAME_WIDTH = 18
+_STILL_REFUSED = 15.0
+"""A refused worker calls every second, so after so many without a call its refusal is over."""
+_SLOW_START = 60.0
+_MANY_TURNED_AWAY = 0.05
+"""Of a table's misses, as in the alert."""
 
 
 @click.command()
@@ -104,13 +110,16 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
         if status.ranks[state]
     ]
     job = f"Ranks of job {_name(status.job)}" if status.job else "Ranks"
-    yield Text(f"{job}: {', '.join(ranks)}" if ranks else "No worker has connected yet.", "bold")
+    yield Text(f"{job}: {', '.join(ranks)}", "bold") if ranks else _nobody_yet(status)
     sizes = map(format_size, (status.bytes, status.memory_target, status.ceiling, status.peak_bytes))
     yield bar(status.bytes, status.memory_target) + Text("  {} of {}; ceiling {}, peak {}".format(*sizes))
-    notes = ["target set by an operator"] * bool(status.overrides.memory_target) + [
-        "paused"
-    ] * status.overrides.paused
-    if notes:
+    yield from _refusals(status, compact)
+    overrides = {
+        "target set by an operator": status.overrides.memory_target,
+        "ceiling set by an operator": status.overrides.ceiling,
+        "paused": status.overrides.paused,
+    }
+    if notes := [note for note, holds in overrides.items() if holds]:
         yield Text(f"Overrides: {', '.join(notes)} (clear-overrides undoes all)", "yellow")
     if status.observing:
         yield Text("Observing: nothing is commanded or limited.", "yellow")
@@ -120,8 +129,29 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
         savings = f"10% more memory would save {status.saving_from_more_memory:.1%} of misses"
         lead = "Shares adapt" if status.split == "adaptive" else "Advice"
         yield Text(f"{lead}: {savings}, the best split {status.saving_from_advice:.1%}.")
+    if status.dropped_statistics and not compact:
+        yield Text(f"Statistics dropped because they made no sense: {status.dropped_statistics:,}.", "yellow")
     for warning in status.warnings[: 3 if compact else None]:
         yield Text(printable(warning), "red", no_wrap=compact, overflow="ellipsis" if compact else None)
+
+
+def _nobody_yet(status: Status) -> Text:
+    if status.reached or status.uptime_seconds < _SLOW_START:
+        return Text("No worker has connected yet.", "bold")
+    since = f"in the {_duration(status.uptime_seconds)} since the daemon started"
+    return Text(f"No worker has connected yet, {since}. A job that is training has no budget.", "bold red")
+
+
+def _refusals(status: Status, compact: bool) -> Iterator[Text]:
+    for refusal in status.refusals[: 1 if compact else None]:
+        times = "once" if refusal.attempts == 1 else f"{refusal.attempts:,} times"
+        ago, cause = _duration(refusal.seconds_ago), printable(refusal.cause)
+        if compact:
+            cause = textwrap.shorten(cause, 200, placeholder="…")
+        if refusal.seconds_ago < _STILL_REFUSED:
+            yield Text(f"Workers are refused ({times}, last {ago} ago): {cause}.", "red")
+        elif not (compact and status.ranks["live"]):
+            yield Text(f"Earlier refusal ({times}, last {ago} ago): {cause}.", "dim")
 
 
 def _tbes(status: Status) -> _Listing:
@@ -144,8 +174,11 @@ def _tables(status: Status) -> _Listing:
         trigger = _count(table.trigger_count, "-")
         if table.trigger_count_per_rank and table.shards > 1:
             trigger = f"{table.shards}×{_count(table.trigger_count_per_rank)}"
-        fill = bar(table.bytes, table.share, 6) if table.evictable else Text("unevictable")
+        fill = bar(table.bytes, table.share, 4) if table.evictable else Text("unevictable")
+        if table.at_floor:
+            fill = Text("at floor", "red")
         missed = f"{table.misses / table.lookups:.1%}" if table.lookups else "-"
+        starved = table.turned_away > _MANY_TURNED_AWAY * table.misses
         cells: list[str | Text] = [
             _name(name),
             _count(table.ids),
@@ -154,9 +187,13 @@ def _tables(status: Status) -> _Listing:
             fill,
             _count(table.evicted),
             missed,
+            Text(_count(table.turned_away), "red" if starved else ""),
         ]
-        rows.append(((table.evictable, table.bytes / max(1, table.share)), cells))
-    return _Listing(("table", "IDs", "trigger", "share", "of share", "evicted", "missed"), rows, len(rows))
+        rows.append(
+            ((bool(table.at_floor), starved, table.evictable, table.bytes / max(1, table.share)), cells)
+        )
+    headers = ("table", "IDs", "trigger", "share", "of share", "evicted", "missed", "turned\naway")
+    return _Listing(headers, rows, len(rows))
 
 
 def _advice(status: Status) -> _Listing:
@@ -198,9 +235,14 @@ def _hosts(status: Status) -> _Listing:
         for name, tier in sorted(host.memory.items()):
             sizes = (tier.dynamic_bytes, tier.static_bytes, tier.dense_bytes, tier.kjt_bytes)
             usage = bar(tier.usage, 1, 6) if tier.usable_bytes else Text("-")
-            rows.append(
-                ((tier.usage,), [f"{_name(host.name, 12)} {name.upper()}", *map(format_size, sizes), usage])
-            )
+            if pressure := host.pressure if name == "ddr" else "":
+                usage = Text(printable(pressure), "red")
+            cells: list[str | Text] = [
+                f"{_name(host.name, 12)} {name.upper()}",
+                *map(format_size, sizes),
+                usage,
+            ]
+            rows.append(((bool(pressure), tier.usage), cells))
     unlisted = status.host_count - len(status.hosts)
     total = len(rows) + unlisted * len(rows) // max(1, len(status.hosts))
     return _Listing(("host", "dynamic", "static", "dense", "KJT", "of usable"), rows, total)
@@ -210,6 +252,13 @@ def _name(name: str, width: int = _NAME_WIDTH) -> str:
     """Long names tend to differ at their ends, so the middle goes."""
     name = printable(name)
     return name if len(name) <= width else f"{name[: width // 2 - 1]}…{name[-(width // 2) :]}"
+
+
+def _duration(seconds: float) -> str:
+    for size, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def _count(count: int, zero: str = "0") -> str:

@@ -21,6 +21,9 @@ MOST_RANKS_AND_HOSTS = 64
 Rows = Iterable[tuple[Sequence[str], float]]
 _USES = ("dynamic", "static", "dense", "kjt")
 _TABLE = ("tbe", "table")
+_FLOORS = ("unevictable_tables", "fixed_bytes")
+_PRESSURES = ("waiting", "cutting", "incurable")
+_OUTCOMES = ("done", "failed", "abandoned", "withdrawn")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Reading:
     status: operator.GetStatusResponse
     tables: Mapping[str, TableTotals]
     triggers: Counter[tuple[str, str]]
+    outcomes: Counter[str]
     refusals: Counter[str]
     reports: int
     commands: int
@@ -45,6 +49,7 @@ class Reading:
             status,
             {name: journal.tables[name].copy() for name in status.tables},
             journal.triggers.copy(),
+            journal.outcomes.copy(),
             journal.refusals.copy(),
             journal.reports,
             journal.commands,
@@ -70,6 +75,8 @@ def _job(reading: Reading) -> Iterator[Metric]:
         ("ceiling_bytes", "The hard line.", status.ceiling),
         ("used_bytes", "Bytes of all tables, for one replica of the model.", status.bytes),
         ("allowance_bytes", "The sum of all allowances.", status.allowance_bytes),
+        ("reached", "1 once a worker has been let in.", status.reached),
+        ("held_back", "1 while settings that would wipe the tables are held back.", bool(status.held_back)),
         ("paused", "1 while an operator has paused the rule.", status.overrides.paused),
         ("observing", "1 if the daemon commands and limits nothing.", status.observing),
         (
@@ -84,6 +91,8 @@ def _job(reading: Reading) -> Iterator[Metric]:
         ),
     ):
         yield _gauge(name, meaning, [], [([], value)])
+    overridden = (([key], bool(getattr(status.overrides, key))) for key in ("memory_target", "ceiling"))
+    yield _gauge("overridden", "1 while an operator's figure outranks the config's.", ["setting"], overridden)
 
 
 def _tbes(reading: Reading) -> Iterator[Metric]:
@@ -113,6 +122,10 @@ def _tables(reading: Reading) -> Iterator[Metric]:
         yield _gauge(name, meaning, _TABLE, (([t.tbe, table], getattr(t, field)) for table, t in tables))
     triggers = (([t.tbe, table], t.trigger_count) for table, t in tables if t.trigger_count)
     yield _gauge("table_trigger_ids", "The table's trigger count, if it has one.", _TABLE, triggers)
+    floors = (([t.tbe, table, cause], t.at_floor == cause) for table, t in tables for cause in _FLOORS)
+    yield _gauge(
+        "table_at_floor", "1 while this cause has the table at its floor.", [*_TABLE, "cause"], floors
+    )
 
 
 def _costs(reading: Reading) -> Iterator[Metric]:
@@ -167,6 +180,12 @@ def _control(reading: Reading) -> Iterator[Metric]:
     yield _gauge(
         "pending_decisions", "Decisions that some shard has yet to acknowledge.", [], [([], reading.pending)]
     )
+    outcomes = (([state], reading.outcomes[state]) for state in _OUTCOMES)
+    yield _counter("outcomes", "Commanded decisions, by how they ended.", ["state"], outcomes)
+    dropped = reading.status.dropped_statistics
+    yield _counter(
+        "dropped_statistics", "Statistics left out because they made no sense.", [], [([], dropped)]
+    )
     meaning = "From the deciding report to a shard's acknowledgement."
     yield _histogram("acknowledgement_seconds", meaning, [], LATENCY_BOUNDS, [([], reading.latency)])
     refusals = (([code], count) for code, count in sorted(reading.refusals.items()))
@@ -193,6 +212,12 @@ def _hosts(reading: Reading) -> Iterator[Metric]:
     yield from _memory("host", "host", [(host.name, host.memory) for host in hosts])
     free = (([host.name], host.free_bytes) for host in hosts if host.memory["ddr"].usable_bytes)
     yield _gauge("host_free_bytes", "DDR that the host or container could still allocate.", ["host"], free)
+    shortfalls = (([host.name], host.shortfall_bytes) for host in hosts)
+    yield _gauge("host_shortfall_bytes", "The bytes that the host is short of.", ["host"], shortfalls)
+    states = (([host.name, state], host.pressure == state) for host in hosts for state in _PRESSURES)
+    yield _gauge("host_pressure", "1 while the host is in this state of pressure.", ["host", "state"], states)
+    totals = (([state], reading.status.hosts_under_pressure.get(state, 0)) for state in _PRESSURES)
+    yield _gauge("hosts_under_pressure", "Hosts in each state of pressure, listed or not.", ["state"], totals)
 
 
 def _memory(

@@ -86,6 +86,8 @@ class Journal:
         self.tables: defaultdict[str, TableTotals] = defaultdict(TableTotals)
         self.triggers: Counter[tuple[str, str]] = Counter()
         """By TBE and reason."""
+        self.outcomes: Counter[str] = Counter()
+        """Commanded decisions, by the state in which they ended."""
         self.refusals: Counter[str] = Counter()
         self._recent_refusals: OrderedDict[tuple[str, str], _Attempts] = OrderedDict()
         """By code and cause, with the newest last."""
@@ -147,6 +149,7 @@ class Journal:
 
     def finished(self, decision: operator.Decision) -> None:
         self.decisions.settle(decision.id, decision)
+        self.outcomes[decision.state] += 1
         freed = {name: victim.freed for name, victim in sorted(decision.victims.items())}
         self.info(
             "outcome", id=decision.id, state=decision.state, freed=freed, seconds=round(decision.seconds, 4)
