@@ -56,6 +56,21 @@ def test_a_pending_decision_shows_its_progress_and_is_counted_once():
     assert journal.decisions.nbytes == sum(entry.ByteSize() for entry in journal.decisions)
 
 
+def test_an_open_decision_is_held_without_its_counts_and_read_with_them():
+    journal, _ = new_journal()
+    decision = operator.Decision(
+        counts={"t": 5, "u": 6}, victims={"t": operator.Victim(keep=1)}, state="pending"
+    )
+    held = journal.opened(decision)
+    assert (held.id, held.counts) == (decision.id, {})
+    assert list(journal.decisions) == [decision]
+    for message in (held, decision):
+        message.victims["t"].freed, message.state = 4, "done"
+    journal.finished(held)
+    assert list(journal.decisions) == [decision]
+    assert journal.decisions.nbytes == decision.ByteSize()
+
+
 def test_a_decision_that_finishes_after_it_was_forgotten_stays_forgotten():
     journal, _ = new_journal()
     first = decide(journal, ["t"], "pending")

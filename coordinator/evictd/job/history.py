@@ -4,17 +4,21 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar, overload
 
+from google.protobuf.message import Message
+
 from evictd_proto.v1 import operator_pb2 as operator
 
 Entry = TypeVar("Entry", operator.Decision, operator.ShareChange)
 
 
 class _Stored(NamedTuple):
-    content: "bytes | operator.Decision | operator.ShareChange"
+    fixed: bytes
+    changing: Message | None
     cost: int
 
     def encoded(self) -> bytes:
-        return self.content if isinstance(self.content, bytes) else self.content.SerializeToString()
+        """One encoding after another reads as the two messages merged."""
+        return self.fixed if self.changing is None else self.fixed + self.changing.SerializeToString()
 
 
 class History(Sequence[Entry], Generic[Entry]):
@@ -27,16 +31,16 @@ class History(Sequence[Entry], Generic[Entry]):
         self.nbytes = 0
 
     def add(self, key: int, entry: Entry) -> None:
-        self._store(key, _Stored(data := entry.SerializeToString(), len(data)))
+        self._store(key, _Stored(data := entry.SerializeToString(), None, len(data)))
 
-    def add_unsettled(self, key: int, entry: Entry, cost: int) -> None:
-        """An entry that is still changing is held as it is, until `settle`. `cost` is its bytes as an object."""
-        self._store(key, _Stored(entry, cost))
+    def add_unsettled(self, key: int, changing: Entry, cost: int, fixed: bytes = b"") -> None:
+        """An entry with a part that is held as it is until `settle`. `cost` is that part's bytes as an object."""
+        self._store(key, _Stored(fixed, changing, len(fixed) + cost))
 
-    def settle(self, key: int, entry: Entry) -> None:
-        if key in self._entries:
-            self.nbytes -= self._entries[key].cost
-            self.add(key, entry)
+    def settle(self, key: int) -> None:
+        if stored := self._entries.get(key):
+            self.nbytes -= stored.cost
+            self._store(key, _Stored(data := stored.encoded(), None, len(data)))
 
     def encoded(self, key: int = 0) -> Iterator[bytes]:
         """Newest first: all entries, or the one with this key."""

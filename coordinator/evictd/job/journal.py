@@ -69,6 +69,10 @@ class _Attempts(NamedTuple):
     last_at: float
 
 
+def _bytes_in_memory(decision: operator.Decision) -> int:
+    return decision.ByteSize() + _MAP_ENTRY_BYTES * (len(decision.counts) + len(decision.victims))
+
+
 class Journal:
     def __init__(self, log: Log, epoch: float, started: float) -> None:
         """`epoch` is the Unix time at which the machine's clock read 0."""
@@ -126,13 +130,28 @@ class Journal:
 
     def decided(self, decision: operator.Decision) -> None:
         """Give a decision its ID and put it on record. One that is pending may change until it is `finished`."""
-        self.last_id += 1
-        decision.id = self.last_id
+        self._announce(decision)
         if decision.state == "pending":
-            cost = decision.ByteSize() + _MAP_ENTRY_BYTES * (len(decision.counts) + len(decision.victims))
-            self.decisions.add_unsettled(decision.id, decision, cost)
+            self.decisions.add_unsettled(decision.id, decision, _bytes_in_memory(decision))
         else:
             self.decisions.add(decision.id, decision)
+
+    def opened(self, decision: operator.Decision) -> operator.Decision:
+        """Record a pending decision. Returns a copy without the counts, to hold, update and pass to `finished`.
+
+        A stalled rank can keep a decision open for each table, and each has the counts of its whole TBE.
+        """
+        self._announce(decision)
+        counts = operator.Decision(counts=decision.counts).SerializeToString()
+        rest = operator.Decision.FromString(decision.SerializeToString())
+        rest.ClearField("counts")
+        held = operator.Decision.FromString(rest.SerializeToString())  # clearing a field frees nothing
+        self.decisions.add_unsettled(decision.id, held, _bytes_in_memory(held), counts)
+        return held
+
+    def _announce(self, decision: operator.Decision) -> None:
+        self.last_id += 1
+        decision.id = self.last_id
         self.triggers.update((decision.tbe, reason) for reason in decision.reasons)
         victims = sorted(decision.victims.items())
         self.info(
@@ -148,7 +167,7 @@ class Journal:
         )
 
     def finished(self, decision: operator.Decision) -> None:
-        self.decisions.settle(decision.id, decision)
+        self.decisions.settle(decision.id)
         self.outcomes[decision.state] += 1
         freed = {name: victim.freed for name, victim in sorted(decision.victims.items())}
         self.info(
