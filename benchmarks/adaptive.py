@@ -3,8 +3,8 @@
     EVICTD_MOVIELENS=ratings.csv python -m benchmarks.adaptive
 
 Every evictd figure is a whole replay through the production coordinator and tables. The best fixed split is found
-by growing or shrinking one table's share for as long as a replay has fewer misses. Takes about eight minutes;
-name a log to run only that one.
+by growing or shrinking one table's share for as long as a replay has fewer misses. MCH gets the best of that
+split, equal sizes, and sizes by distinct IDs. Takes about a quarter of an hour; name a log to run only that one.
 """
 
 import itertools
@@ -96,22 +96,24 @@ class Trial:
                             best, improved = moved, True
         return best
 
-    def mch(self):
-        """The best of its policies, with the same bytes of weights, optimizer state and metadata."""
-        from benchmarks.tables_misses import mch_misses
-        from benchmarks.tables_peers import MCH_POLICIES, managed_collision
+    def mch(self, weights):
+        """Each table under the best of its policies, in its part of the same bytes."""
+        return sum(
+            mch_best_misses([batch[name] for batch in self.batches], int(weight * self.target))
+            for name, weight in zip(self.names, weights, strict=True)
+        )
 
-        columns, totals = [[batch[name] for batch in self.batches] for name in self.names], []
-        for policy in MCH_POLICIES:
-            metadata = (
-                sum(buffer.nbytes for buffer in managed_collision(999, policy, 1).state_dict().values())
-                // 1000
-            )
-            rows = np.maximum(
-                1, self.target // (4 * (DIM + 1) + metadata) * self.distinct // self.distinct.sum()
-            )
-            totals.append(sum(mch_misses(ids, int(n), policy) for ids, n in zip(columns, rows, strict=True)))
-        return min(totals)
+
+def mch_best_misses(batches, size):
+    """`size` bytes hold its weights, optimizer state and metadata."""
+    from benchmarks.tables_misses import mch_misses
+    from benchmarks.tables_peers import MCH_POLICIES, managed_collision
+
+    def rows(policy):
+        metadata = sum(buffer.nbytes for buffer in managed_collision(999, policy, 1).state_dict().values())
+        return max(1, size // (4 * (DIM + 1) + metadata // 1000))
+
+    return min(mch_misses(batches, rows(policy), policy) for policy in MCH_POLICIES)
 
 
 def verdict(ratio, target):
@@ -131,10 +133,10 @@ def main():
             starts = {label: tuple(weights.round(4)) for label, weights in starts.items()}
             trial.misses(starts["equal"])
             starts["best fixed"] = best = trial.best_fixed([trial.advised, *starts.values()])
-            mch = trial.mch()
-            print(
-                f"{name} at {part:.0%}: best fixed split {np.round(best, 3)}; MCH misses {mch / trial.lookups:.3f}"
-            )
+            by_split = {label: trial.mch(weights) for label, weights in starts.items() if label != "inverse"}
+            mch = min(by_split.values())
+            print(f"{name} at {part:.0%}: best fixed split {np.round(best, 3)}")
+            print("  MCH:", ", ".join(f"{label} {n / trial.lookups:.3f}" for label, n in by_split.items()))
             print("  start            fixed  adaptive  over its start  over the best   over MCH")
             print(
                 f"  {'target':34}{'1.02':16}{'1, whole log' if name == 'changing' else '1.03, 2nd half':16}0.75"

@@ -2,9 +2,9 @@
 
     EVICTD_MOVIELENS=ratings.csv python -m benchmarks.tables_misses
 
-Neither side ever holds more than the same number of rows. MCH evicts at every step, which suits it best, and so
-does evictd, as it admits. The last column is evictd as an agent runs it: trimmed to 90% whenever a batch leaves
-it within that batch's new IDs of the limit, and turning IDs away when full. Takes about a minute and a half.
+The first figures are evictd as it ships, evicting in rounds under the production coordinator, with its ceiling at
+MCH's rows. Then come the same with its target there, and the policy alone, made to evict at every step as MCH does.
+Takes about two minutes.
 """
 
 import numpy as np
@@ -12,32 +12,43 @@ import torch
 
 from benchmarks.tables_peers import MCH_POLICIES, jagged, managed_collision
 from benchmarks.workloads import drifting, flights, in_batches, movielens
+from evictd.config import Config
+from evictd.trials.replay.local_job import LocalJob
 from evictd_worker import DynamicTBE, Table
 
 TARGET = 1.03
 
 
-class Limit:
-    """A gate that holds a table to `rows`, by evicting to make room or else by turning IDs away."""
+def misses_in_rounds(batches, rows, line):
+    """`line` says which of the budget's lines lies at `rows`: "ceiling", or "target"."""
+    tbe = DynamicTBE("tbe", [Table("t", 1)])
+    (spec,) = tbe.table_specs()
+    size = spec.fixed_bytes + rows * spec.row_bytes
+    job = LocalJob([tbe], Config(memory_target=size * 10 // 11 if line == "ceiling" else size))
+    for ids in batches:
+        tbe.observe({"t": ids})
+        assert line == "target" or tbe.counts()["t"] <= rows
+        job.step()
+    return tbe.stats()["t"].misses
 
-    def __init__(self, tbe, rows, *, make_room):
-        self.tbe, self.rows, self.make_room, self.wanted = tbe, rows, make_room, 0
+
+class AlwaysFull:
+    """A gate that holds a table to `rows` by evicting just enough for each batch."""
+
+    def __init__(self, tbe, rows):
+        self.tbe, self.rows = tbe, rows
 
     def admit(self, wanted):
-        self.wanted = wanted["t"]
-        if self.make_room:
-            self.tbe.evict({"t": max(0, self.rows - self.wanted)})
-        return {"t": min(self.wanted, self.rows - self.tbe.counts()["t"])}
+        self.tbe.evict({"t": max(0, self.rows - wanted["t"])})
+        return {"t": min(wanted["t"], self.rows)}
 
 
-def evictd_misses(batches, rows, *, make_room):
+def misses_at_every_step(batches, rows):
     tbe = DynamicTBE("tbe", [Table("t", 1)])
-    tbe.set_gate(limit := Limit(tbe, rows, make_room=make_room))
+    tbe.set_gate(AlwaysFull(tbe, rows))
     for ids in batches:
         tbe.observe({"t": ids})
         assert tbe.counts()["t"] <= rows
-        if not make_room and tbe.counts()["t"] + limit.wanted > rows:
-            tbe.evict({"t": rows * 9 // 10})
     return tbe.stats()["t"].misses
 
 
@@ -64,18 +75,20 @@ def cases():
 def main():
     torch.set_num_threads(1)
     print(
-        f"{'log':<22}{'rows':>7}{'evictd':>8}{'MCH':>8} {'its policy':<12}{'ratio':>6}  {'target':<16}in 10% rounds"
+        f"{'log':<22}{'rows':>7}{'evictd':>8}{'MCH':>8} {'its policy':<12}{'ratio':>6}  {'target':<16}"
+        "target at the rows  at every step"
     )
     for name, ids, batch_size, parts in cases():
         batches = [torch.tensor(batch) for batch in in_batches(ids, batch_size)]
         for part in parts:
             rows = int(len(np.unique(ids)) * part)
             best, policy = min((mch_misses(batches, rows, policy), policy) for policy in MCH_POLICIES)
-            ours, in_rounds = (evictd_misses(batches, rows, make_room=room) for room in (True, False))
+            ours, at_target = (misses_in_rounds(batches, rows, line) for line in ("ceiling", "target"))
+            every_step = misses_at_every_step(batches, rows)
             verdict = f"<= {TARGET}: {'met' if ours <= TARGET * best else 'MISSED'}"
             print(
                 f"{name:<22}{rows:>7}{ours / len(ids):>8.3f}{best / len(ids):>8.3f} {policy:<12}"
-                f"{ours / best:>6.3f}  {verdict:<16}{in_rounds / best:.3f}",
+                f"{ours / best:>6.3f}  {verdict:<16}{at_target / best:<20.3f}{every_step / best:.3f}",
                 flush=True,
             )
 
