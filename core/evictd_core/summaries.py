@@ -1,10 +1,15 @@
 """What a worker tells of a table so that memory can go where it helps. None of it holds an ID."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from evictd_core.units import LARGEST
+
+MAX_EVENTS = 2**46
+"""Lookups, misses and the like, in one table and one report."""
 MAX_BANDS = 96
 SCORE_POINTS = 32
 SCORE_EDGES = (np.arange(SCORE_POINTS + 1) / SCORE_POINTS) ** 2
@@ -24,3 +29,16 @@ class MissCurve:
     """For each band, the IDs in it, summed over the steps."""
     hits: Sequence[float]
     """For each band, the lookups of IDs that were in it."""
+
+
+def is_sound_curve(rows: Sequence[float], hits: Sequence[float]) -> bool:
+    """Whether a coordinator can use these bands, which are float32 as in a report."""
+    if not len(rows) == len(hits) <= MAX_BANDS:
+        return False
+    # A NaN fails every comparison, and so this one.
+    return sum(rows) + sum(hits) <= LARGEST and min(rows, default=0) >= 0 and min(hits, default=0) >= 0
+
+
+def are_sound_scores(scores: Sequence[float]) -> bool:
+    """The same for a table's score quantiles."""
+    return len(scores) == SCORE_POINTS and math.isfinite(sum(scores))

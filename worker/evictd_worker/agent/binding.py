@@ -9,8 +9,8 @@ from dataclasses import replace
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement, TableSpec, TableStats
 from evictd_worker.agent.machine import Agree, Step, WorkerMachine
-from evictd_worker.agent.stats import Measures
-from evictd_worker.stores import EvictingStore, Gate, GatedStore, MeasuredStore, Store, TrackingStore
+from evictd_worker.agent.stats import Measures, Meter
+from evictd_worker.stores import EvictingStore, Gate, GatedStore, Store
 
 log = logging.getLogger("evictd")
 
@@ -40,8 +40,7 @@ class Stores:
         # Stores that share a TBE name are declared together, and counts follow the declaration.
         order = list(self.tbes)
         self._stores.sort(key=lambda entry: order.index(entry[0].name))
-        self._measured = [store for store in stores if isinstance(store, MeasuredStore)]
-        self._tracking = [store for store in stores if isinstance(store, TrackingStore)]
+        self._meter = Meter(self._stores)
 
     def counts(self) -> list[int]:
         ids: list[int] = []
@@ -56,15 +55,11 @@ class Stores:
                 raise InputError(f"TBE {store.name!r} {problem}") from None
         return ids
 
-    def stats(self) -> dict[str, TableStats]:
-        return {name: stats for store in self._measured for name, stats in store.stats().items()}
+    def stats(self) -> Mapping[str, TableStats]:
+        return self._meter.totals()
 
     def measures(self, *, with_scores: bool = False) -> Measures:
-        curves = {name: curve for store in self._tracking for name, curve in store.miss_curves().items()}
-        scores = {
-            name: q for store in self._tracking if with_scores for name, q in store.score_quantiles().items()
-        }
-        return Measures(self.stats(), curves, scores)
+        return self._meter.measures(with_scores=with_scores)
 
     def set_gate(self, gate: Gate | None) -> None:
         for store, _ in self._stores:

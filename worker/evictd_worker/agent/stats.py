@@ -1,31 +1,99 @@
-"""The slow part of reports: what eviction costs each table, and what more memory would buy."""
+"""The slow part of reports: what eviction costs each table, and what more memory would buy.
 
+Any store may supply these, and control does not need them. So one that makes no sense is dropped here and counted:
+it neither raises in the trainer nor reaches a coordinator, which might end the stream for it.
+"""
+
+import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from array import array
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import index
+from typing import NamedTuple, TypeVar
 
-from evictd_core.summaries import MAX_BANDS, MissCurve
-from evictd_core.tables import TableStats
+from evictd_core.summaries import MAX_BANDS, MAX_EVENTS, MissCurve, are_sound_scores, is_sound_curve
+from evictd_core.tables import AGE_BOUNDS, TableStats
 from evictd_proto.v1 import coordinator_pb2 as pb
+from evictd_worker.stores import MeasuredStore, Store, TrackingStore
 
-_NOTHING = TableStats()
+log = logging.getLogger("evictd")
+
 _BYTES_OF_SUMMARIES = 3 * 2**20
 """In one report, which keeps a rank with thousands of tables under the limit on a message."""
+_MOST_UINT32 = 2**32 - 1
+_EVENTS = ("lookups", "misses", "turned_away", "returns")
+_NO_TOTALS = [0] * (len(_EVENTS) + 1 + len(AGE_BOUNDS) + 1)
+
+_Given = TypeVar("_Given")
+_Sound = TypeVar("_Sound")
 
 
 class Measures(NamedTuple):
-    """What a worker's stores say when asked, by table."""
+    """What a worker's stores say when asked, by table. None of it is checked yet."""
 
     totals: Mapping[str, TableStats]
     curves: Mapping[str, MissCurve] = {}
     scores: Mapping[str, Sequence[float]] = {}
+    tracked: Collection[str] = ()
+    """The tables whose stores were asked for curves, and answered."""
+    failures: Sequence[str] = ()
+    """The questions that a store could not answer, and why."""
+
+
+class Meter:
+    """Asks stores for their statistics."""
+
+    def __init__(self, stores: Sequence[tuple[Store, Sequence[str]]]) -> None:
+        """Each store comes with the names of its tables."""
+        self._measured = [(store, names) for store, names in stores if isinstance(store, MeasuredStore)]
+        self._tracking = [(store, names) for store, names in stores if isinstance(store, TrackingStore)]
+
+    def totals(self) -> Mapping[str, TableStats]:
+        totals: dict[str, TableStats] = {}
+        for store, names in self._measured:
+            _ask(store.stats, names, totals, [])
+        return totals
+
+    def measures(self, *, with_scores: bool) -> Measures:
+        totals: dict[str, TableStats] = {}
+        curves: dict[str, MissCurve] = {}
+        scores: dict[str, Sequence[float]] = {}
+        tracked: set[str] = set()
+        failures: list[str] = []
+        for tracking, names in self._tracking:
+            if _ask(tracking.miss_curves, names, curves, failures):
+                tracked.update(names)
+            if with_scores:
+                _ask(tracking.score_quantiles, names, scores, failures)
+        for measured, names in self._measured:
+            _ask(measured.stats, names, totals, failures)
+        return Measures(totals, curves, scores, tracked, failures)
+
+
+def _ask(
+    question: Callable[[], Mapping[str, _Given]],
+    names: Sequence[str],
+    answers: dict[str, _Given],
+    failures: list[str],
+) -> bool:
+    try:
+        answer = dict(question().items())
+    except Exception as error:
+        failures.append(f"the statistics of the store that holds {names[:3]!a}: {error!a:.200}")
+        return False
+    answers.update((name, answer[name]) for name in names if answer.get(name) is not None)
+    return True
 
 
 class Stats:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._sent: Mapping[str, TableStats] | None = None
+        self._bands = min(MAX_BANDS, _BYTES_OF_SUMMARIES // (10 * len(names) or 1))
+        self._sent: dict[str, list[int]] | None = None
+        """Each table's last sound totals."""
         self._unsent: Measures | None = None
+        self._dropped = 0
+        self._has_warned = False
         self.due_at = math.inf
 
     def is_due(self, now: float) -> bool:
@@ -35,36 +103,103 @@ class Stats:
     def take(self, measures: Measures, next_at: float) -> None:
         """The first totals are only a baseline: what happened before the agent is not its to report."""
         self.due_at = next_at
+        for failure in measures.failures:
+            self._drop(failure)
         if self._sent is None:
-            self._sent = measures.totals
+            read = {name: self._read("totals", name, measures.totals, _totals) for name in self._names}
+            self._sent = {name: totals for name, totals in read.items() if totals}
         else:
             self._unsent = measures
 
     def fill(self, report: pb.Report) -> None:
-        if self._unsent is None or self._sent is None:
+        if self._unsent is not None:
+            measures, self._unsent = self._unsent, None
+            for number, name in enumerate(self._names):
+                self._fill_table(report, number, name, measures)
+        if self._dropped:
+            report.dropped_statistics, self._dropped = min(self._dropped, _MOST_UINT32), 0
+
+    def _fill_table(self, report: pb.Report, number: int, name: str, measures: Measures) -> None:
+        rises = self._rises(name, measures.totals)
+        curve = self._read("miss curve", name, measures.curves, _curve)
+        scores = self._read("score quantiles", name, measures.scores, _scores)
+        idle = rises and not rises[0] and name in measures.tracked and name not in measures.curves
+        if not (curve or scores or idle or (rises and any(rises))):
             return
-        (totals, curves, scores), self._unsent = self._unsent, None
-        bands = min(MAX_BANDS, _BYTES_OF_SUMMARIES // (10 * len(self._names) or 1))
-        for number, name in enumerate(self._names):
-            now, before = totals.get(name, _NOTHING), self._sent.get(name, _NOTHING)
-            if now == before and name not in curves and name not in scores:
-                continue
-            # Totals that fell, as when a table was replaced, count as no change.
-            stats = report.stats.add(
-                table=number,
-                lookups=max(0, now.lookups - before.lookups),
-                misses=max(0, now.misses - before.misses),
-                turned_away=max(0, now.turned_away - before.turned_away),
-                returns=max(0, now.returns - before.returns),
-                scores=scores.get(name),
+        stats = report.stats.add(table=number, scores=scores)
+        if rises:
+            stats.lookups, stats.misses, stats.turned_away, stats.returns, age_sum, *age_buckets = rises
+            if any(age_buckets):
+                stats.age_sum = age_sum
+                stats.age_buckets.extend(age_buckets)
+        if curve:
+            stats.miss_curve.steps = curve.steps
+            stats.miss_curve.rows.extend(curve.rows[: self._bands])
+            stats.miss_curve.hits.extend(curve.hits[: self._bands])
+        elif idle:
+            stats.miss_curve.SetInParent()  # a curve of no steps: the rank is stepping, and the table is not used
+
+    def _rises(self, name: str, totals: Mapping[str, TableStats]) -> list[int] | None:
+        """How far a table's totals rose since they were last sent."""
+        assert self._sent is not None
+        if not (now := self._read("totals", name, totals, _totals)):
+            return None
+        before, self._sent[name] = self._sent.get(name, _NO_TOTALS), now
+        if now == before:
+            return _NO_TOTALS
+        # Totals that fell, as when a table was replaced, count as no change.
+        rises = [new - old if new > old else 0 for new, old in zip(now, before, strict=True)]
+        if max(rises[: len(_EVENTS)] + rises[len(_EVENTS) + 1 :]) > MAX_EVENTS:
+            self._drop(f"the totals of table {name!a}: one rose by more than {MAX_EVENTS:,}")
+            return None
+        return rises
+
+    def _read(
+        self, kind: str, name: str, given: Mapping[str, _Given], check: Callable[[_Given], _Sound]
+    ) -> _Sound | None:
+        if name not in given:
+            return None
+        try:
+            return check(given[name])
+        except Exception as error:
+            self._drop(f"the {kind} of table {name!a}: {error!a:.200}")
+            return None
+
+    def _drop(self, what: str) -> None:
+        self._dropped += 1
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "evictd: dropped %s. Training goes on, and further bad statistics are only counted", what
             )
-            if now.age_buckets != before.age_buckets:
-                stats.age_buckets.extend(
-                    max(0, a - b) for a, b in zip(now.age_buckets, before.age_buckets, strict=True)
-                )
-                stats.age_sum = max(0, now.age_sum - before.age_sum)
-            if curve := curves.get(name):
-                stats.miss_curve.steps = curve.steps
-                stats.miss_curve.rows.extend(curve.rows[:bands])
-                stats.miss_curve.hits.extend(curve.hits[:bands])
-        self._sent = totals
+
+
+def _totals(stats: TableStats) -> list[int]:
+    """The events, the sum of ages, and the age buckets. An array takes nothing but integers of 0 or more."""
+    events = stats.lookups, stats.misses, stats.turned_away, stats.returns
+    totals = array("Q", (*events, stats.age_sum, *stats.age_buckets)).tolist()
+    if len(totals) != len(_NO_TOTALS):
+        raise ValueError(f"age_buckets must have {len(AGE_BOUNDS) + 1} counts")
+    return totals
+
+
+def _curve(curve: MissCurve) -> MissCurve:
+    steps, rows, hits = index(curve.steps), _floats(curve.rows), _floats(curve.hits)
+    if not (0 <= steps <= _MOST_UINT32 and len(rows) == len(hits)):
+        raise ValueError("steps must fit 32 bits, and rows and hits must be equally many")
+    if not is_sound_curve(rows := rows[:MAX_BANDS], hits := hits[:MAX_BANDS]):
+        raise ValueError("rows and hits must be 0 or more, and sum to at most 2^53")
+    if not steps and any(rows + hits):
+        raise ValueError("a curve of no steps must be empty")
+    return MissCurve(steps=steps, rows=rows, hits=hits)
+
+
+def _scores(scores: Sequence[float]) -> list[float]:
+    if (rounded := _floats(scores)) and not are_sound_scores(rounded):
+        raise ValueError("there must be one for each slice of SCORE_EDGES, each a finite float32")
+    return rounded
+
+
+def _floats(values: Sequence[float]) -> list[float]:
+    """Rounded as a report carries them, so that both ends judge the same numbers."""
+    return array("f", list(values)).tolist()
