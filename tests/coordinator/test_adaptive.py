@@ -12,7 +12,8 @@ from evictd.job.splitting import Curves, fit
 from evictd_core.division import divide_by_cutoff
 from evictd_core.summaries import SCORE_EDGES, SCORE_POINTS, MissCurve
 from evictd_proto.v1 import operator_pb2 as operator
-from tests.support.counting import spec
+from evictd_worker.agent.binding import Stores
+from tests.support.counting import CountingStore, spec
 from tests.support.rig import Rig
 
 TARGET = 1_000_000
@@ -96,6 +97,64 @@ def test_under_thresholds_the_same_figures_are_advice():
     assert status.saving_from_more_memory == pytest.approx((90 * 0.1 + 810 * 0.025) / 2000, rel=0.15)
     (advice,) = rig.coordinator.journal.share_changes
     assert not advice.applied
+
+
+def test_a_store_without_curves_keeps_its_share_though_it_is_never_looked_up():
+    rig = Rig(TARGET, split="adaptive")
+    (trainer,) = rig.join_all({"first": [spec("hot"), spec("idle")], "second": [spec("plain")]})
+    trainer.tables[0].curves = {"hot": curve(0.8)}
+    trainer.stores = Stores([trainer.tables[0], CountingStore("second", [spec("plain")])])
+    for _ in range(200):
+        trainer.step(hot=100)
+    assert shares(rig)["plain"] == pytest.approx(TARGET / 3, abs=10)
+    assert shares(rig)["hot"] > 0.6 * TARGET
+
+
+def three_ranks(tables):
+    """Equally good tables, placed as `tables` has it for each rank."""
+    rig = Rig(TARGET, world_size=3, split="adaptive")
+    trainers = [rig.join(rank, {name: [spec(name)] for name in names}) for rank, names in enumerate(tables)]
+    for trainer in trainers:
+        for store in trainer.tables:
+            store.curves = {store.name: curve(0.5)}
+    return rig, trainers
+
+
+def train(rig, trainers, steps):
+    for _ in range(steps):
+        for trainer in trainers:
+            for store in trainer.tables:
+                store.add({store.name: 500})
+            trainer.stores.step(trainer.machine, rig.now)
+        rig.exchange(0.1)
+
+
+@pytest.mark.parametrize("fault", ["stops stepping", "hangs", "is cut off"])
+@pytest.mark.parametrize("steps", [15, 300])
+def test_no_table_pays_for_a_rank_that_is_not_heard_from(fault, steps):
+    rig, trainers = three_ranks(["a", "b", "c"])
+    train(rig, trainers, 100)
+    before, last = shares(rig), trainers[-1]
+    last.peer.frozen = fault == "hangs"
+    if fault == "is cut off":
+        last.disconnect()
+    train(rig, trainers[:-1] if fault == "stops stepping" else trainers, steps)
+    assert shares(rig) == before
+    last.peer.frozen = False
+    if fault == "is cut off":
+        last.connect()
+    train(rig, trainers, 100)
+    assert shares(rig) == before
+
+
+def test_the_others_go_on_adapting_while_one_shard_of_a_table_stands_still():
+    rig, trainers = three_ranks(["ac", "b", "c"])
+    train(rig, trainers, 50)
+    train(rig, trainers[:-1], 15)
+    trainers[0].tables[0].curves = {"a": curve(2)}
+    train(rig, trainers[:-1], 300)
+    assert shares(rig)["c"] == pytest.approx(TARGET / 3, abs=10)
+    assert shares(rig)["a"] > 0.6 * TARGET
 
 
 def test_a_restart_does_not_evict_what_was_learned():

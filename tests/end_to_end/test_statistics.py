@@ -1,15 +1,20 @@
 """Miss curves, clocks and adaptive shares, with a real daemon, a real agent and real tables."""
 
 import itertools
+import math
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 
+from evictd_core.summaries import MissCurve
+from evictd_core.tables import TableStats
 from evictd_worker import Agent, DynamicTBE, Table
+from tests.support.counting import TrackingStore, spec
 from tests.support.daemon import Daemon
-from tests.support.waiting import step_until
+from tests.support.waiting import step_until, wait_until
 
 
 class RecordedTBE(DynamicTBE):
@@ -60,3 +65,48 @@ def test_one_bad_clock_reading_costs_no_row_and_expiry_goes_on(off, caplog):
         tbe.clock = lambda: time.time() + 70
         tbe.observe({"t": torch.tensor([-1])})
         daemon_counts(1)
+
+
+def test_bad_statistics_neither_end_the_stream_nor_raise(caplog):
+    store = TrackingStore("tbe", [spec("t", 100)], {"t": MissCurve(steps=1, rows=[math.inf], hits=[-1])})
+    sound = store.stats
+    with Daemon("--memory-target", "1MiB") as daemon, Agent([store], daemon.address) as agent:
+        store.stats = lambda: {"t": TableStats(lookups=math.nan)}
+        step_until(agent, lambda: "dropped" in caplog.text, "the warning")
+        store.stats = sound
+        store.add({"t": 150})
+        step_until(agent, lambda: daemon.status().tables["t"].lookups == 150, "sound totals")
+        step_until(agent, lambda: store.ids["t"] == 90, "an eviction")
+        assert not daemon.events("worker_returned")
+    assert len(caplog.records) == 1
+
+
+@contextmanager
+def adaptive_pair(folder, rows):
+    """A daemon with room for `rows` in two tables, and a function that looks the named ones up once."""
+    tbe, rng = RecordedTBE("tbe", [Table("a", 1), Table("b", 1)]), np.random.default_rng(0)
+    config = folder / "evictd.toml"
+    config.write_text(f'memory_target = {rows * tbe.table_specs()[0].row_bytes}\nsplit = "adaptive"\n')
+    with Daemon("--config", config) as daemon, Agent([tbe], daemon.address) as agent:
+
+        def train(names, universe, batch):
+            for _ in range(10):
+                tbe.observe({name: torch.from_numpy(rng.integers(universe, size=batch)) for name in names})
+                agent.step()
+            a, b = (daemon.status().tables[name].share for name in "ab")
+            return a / (a + b)
+
+        yield tbe, train
+
+
+def test_a_busy_table_gets_an_idle_ones_share_and_gives_it_back(tmp_path):
+    with adaptive_pair(tmp_path, 20_000) as (_, train):
+        wait_until(lambda: train("a", 30_000, 512) > 0.9, "the busy table to grow", 60)
+        wait_until(lambda: train("b", 30_000, 512) < 0.7, "the other to win its share back", 60)
+
+
+def test_two_identical_tables_of_400_000_rows_stay_near_even(tmp_path):
+    with adaptive_pair(tmp_path, 800_000) as (tbe, train):
+        while len(tbe.curves) < 2 * 12:
+            assert train("ab", 1_500_000, 16_384) == pytest.approx(0.5, abs=0.11)
+        assert min(tbe.counts().values()) > 250_000

@@ -209,7 +209,7 @@ class Job:
             table = self.catalog.tables[columns[stats.table]]
             if seats[stats.table] % table.copies == 0:  # the first copy speaks for all
                 self.journal.tables[table.name].add(stats)
-                self.tuner.note(table, stats)
+                self.tuner.note(table, stats, seats[stats.table] // table.copies)
                 if stats.scores and self.config.split == "adaptive":
                     self.shards.record_scores(table, seats[stats.table] // table.copies, stats.scores[:])
 
@@ -246,7 +246,12 @@ class Job:
 
     def _split_inputs(self) -> SplitInputs:
         return SplitInputs(
-            self.config, self.catalog, self.judge.rule(), self.judge.totals(), self.shards.present
+            self.config,
+            self.catalog,
+            self.judge.rule(),
+            self.judge.totals(),
+            self.shards.present,
+            self.timing.stats_interval,
         )
 
     def _rebalance(self, now: float) -> None:

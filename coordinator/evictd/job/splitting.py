@@ -9,6 +9,18 @@ Floats = NDArray[np.float64]
 _HALVINGS = 16
 
 
+@dataclass(frozen=True, kw_only=True)
+class Doubt:
+    """What is taken off every gain in hits, and added to every loss."""
+
+    deviations: float
+    """Standard deviations of the noise in those hits."""
+    of_hits: float
+    """A fraction of them."""
+    toll: float
+    """The hits that it is worth to leave all the bytes where they are, since a move evicts trained rows."""
+
+
 @dataclass(frozen=True)
 class Curves:
     """For each table, the hits that it would have at rising shares. Both arrays are indexed [table, point]."""
@@ -59,6 +71,28 @@ class Curves:
                 if least.sum() <= total <= most.sum():
                     candidates.append(self.best_split(total, least, most, tries - 1))
         return max(candidates, key=lambda split: self.at(split).sum())
+
+
+@dataclass(frozen=True)
+class SampledCurves(Curves):
+    variance: Floats
+    """The noise in the hits, summed up to each point."""
+
+    def at_worst(self, shares: Floats, doubt: Doubt) -> Curves:
+        """What a move away from `shares` can be relied on to bring."""
+        here = shares[:, None]
+        hits_here, variance_here = self.at(here), Curves(self.shares, self.variance).at(here)
+        hits = (
+            self.hits
+            - doubt.deviations * np.sqrt(np.abs(self.variance - variance_here))
+            - doubt.of_hits * np.abs(self.hits - hits_here)
+        )
+        points, hits = np.hstack([self.shares, here]), np.hstack([hits, hits_here])
+        hits -= (
+            doubt.toll / 2 * np.abs(points - here) / shares.sum()
+        )  # half from the giver, half from the taker
+        order = points.argsort(axis=1, kind="stable")
+        return Curves(*(np.take_along_axis(values, order, axis=1) for values in (points, hits)))
 
 
 def fit(weights: Floats, total: float, floors: Floats, caps: Floats) -> Floats:

@@ -1,35 +1,48 @@
 """Learning from the tables' miss curves where a byte saves most misses, and moving shares there."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from evictd.config import Config, TableConfig
 from evictd.job.catalog import Catalog, Table
+from evictd.job.evidence import Evidence, Rounds
 from evictd.job.journal import Journal
-from evictd.job.splitting import Curves, Floats, fit
+from evictd.job.splitting import Doubt, Floats, SampledCurves, fit
 from evictd_core.division import Counts
 from evictd_core.rule import Rule, TableRule
 from evictd_core.summaries import MAX_BANDS
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
-LONGEST_MEMORY, SHORTEST_MEMORY = 8.0, 0.1
-"""Evidence loses half its weight each time that missed rows add up to so many targets: the first for small
+LONGEST_MEMORY, SHORTEST_MEMORY = 8.0, 0.3
+"""Recent evidence loses half its weight each time that missed rows add up to so many targets: the first for small
 tables, whose samples are small, and down to the second for large ones. Counting in misses, not seconds, suits
 any speed of training, and forgets fastest when the split has become wrong."""
 SMALL_TABLE = 1024
 """The rows at which the memory is half of the longest."""
+LASTING_MEMORY, LASTING_ROUNDS = 4.0, 10
+"""The least memory of lasting evidence, in targets and in rounds."""
 LARGEST_MOVE = 0.1
 """The fraction of the target that may change hands at once."""
 LEAST_SAVING = 0.01
 """The fraction of misses that the best split must promise to save. Less is noise, and moving has its own cost."""
+LEAST_SURE_SAVING = 0.002
+"""What must be left of that when all doubts are taken off."""
+TO_START = Doubt(deviations=2.0, of_hits=0.05, toll=0.02)
+"""Rounds are many, so noise must very rarely pass for a gain. The fraction stands for the error in a curve's rows,
+which lasts for so long that no variance shows it."""
+TO_GO_ON = Doubt(deviations=0.0, of_hits=0.0, toll=0.02)
+"""Once a change is proven, shares follow it for as long as each round bears it out."""
+PATIENCE = 3
+"""For so many intervals between stats, a round waits for a table."""
 DEFAULT_FLOOR = 0.02
 """The fraction of an even share that a table keeps, on top of its fixed bytes."""
 _KEPT = 0.9
 """The part of its share that a table can count on."""
+_FULL = 0.8
+"""A table that holds this part of its share has use for more."""
 
 
 class SplitInputs(NamedTuple):
@@ -38,27 +51,21 @@ class SplitInputs(NamedTuple):
     rule: Rule
     ids: Mapping[str, int]
     shards_present: Counts
-
-
-@dataclass
-class _Evidence:
-    """A table's curves, summed over its shards and over time."""
-
-    rows: Floats = field(default_factory=lambda: np.zeros(MAX_BANDS))
-    hits: Floats = field(default_factory=lambda: np.zeros(MAX_BANDS))
-    steps: float = 0.0
-    misses: float = 0.0
+    stats_interval: float
+    """Seconds between two of a worker's reports of its curves."""
 
 
 class Tuner:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._evidence: dict[str, _Evidence] = {}
-        self._missed_bytes = 0
+        self._evidence: dict[str, Evidence] = {}
+        self._rounds = Rounds()
         self._brought: Counts = np.zeros(0, np.int64)
         self._learned: dict[str, float] = {}
         """Fractions of the target. Empty until shares have first moved."""
         self._last_advised: Floats = np.zeros(0)
+        self._following = False
+        """Whether shares moved in the last round, after a change in the recent curves."""
         self.has_news = False
         self.advice: dict[str, operator.Advice] = {}
         self.saving_from_more_memory: float | None = None
@@ -68,15 +75,10 @@ class Tuner:
         """The IDs in each table when a rank is first seen."""
         self._brought = ids
 
-    def note(self, table: Table, stats: pb.TableStats) -> None:
-        curve = stats.miss_curve
-        if curve.steps:
-            evidence = self._evidence.get(table.name) or self._evidence.setdefault(table.name, _Evidence())
-            evidence.rows[: len(curve.rows)] += curve.rows[:]
-            evidence.hits[: len(curve.hits)] += curve.hits[:]
-            evidence.steps += curve.steps
-            evidence.misses += stats.misses
-            self._missed_bytes += stats.misses * table.size.row_bytes
+    def note(self, table: Table, stats: pb.TableStats, shard: int) -> None:
+        """`shard` is the number of the row shard that reports. A curve of no steps says that it had no lookups."""
+        if stats.HasField("miss_curve"):
+            self._rounds.note(table.name, shard, stats)
             self.has_news = True
 
     def weights(self, inputs: SplitInputs) -> dict[str, int]:
@@ -105,75 +107,152 @@ class Tuner:
 
     def tune(self, inputs: SplitInputs, now: float, *, may_move: bool) -> bool:
         """Renew the advice, and take a step towards it. Returns whether shares moved."""
-        self.has_news = False
         all_shares = inputs.rule.shares(inputs.ids)
-        tables = [t for t in inputs.rule.tables.values() if t.evictable and t.name in self._evidence]
-        names = [table.name for table in tables]
-        shares = np.array([all_shares[name] for name in names], np.float64)
-        if (total := float(shares.sum())) <= 0:
+        if not (tables := self._end_round(inputs, all_shares, now)):
             return False
-        importance = np.array([_settings(name, inputs.config).importance for name in names])
-        misses = max(1e-9, float(importance @ [self._evidence[name].misses for name in names]))
-        curves = self._curves(tables, importance, inputs)
-        self._forget(total, rows_each=total / sum(table.row_bytes for table in tables))
+        split = _Split(tables, [self._evidence[table.name] for table in tables], all_shares, inputs)
+        best = split.curves.best_split(split.total, split.floors, split.caps)
+        saving = self._advise(split, best)
+        if not may_move:
+            is_new = (
+                len(self._last_advised) != len(best) or _distance(best, self._last_advised) > LARGEST_MOVE
+            )
+            if saving >= LEAST_SAVING and is_new:
+                self._last_advised = best
+                self._record(split, best, _saves_more(split, best, saving), now, applied=False)
+            return False
 
-        best = curves.best_split(total, *_bounds(tables, total, inputs.config))
-        hits = curves.at(shares)
+        following, self._following = self._following, False
+        if saving >= LEAST_SAVING and (goal := self._goal(split, following=following)) is not None:
+            cause = _saves_more(split, goal, saving)
+        elif (goal := split.without_idle_room()) is not None:
+            cause = "{} is full, and {} is not looked up and has room to spare".format(*split.ends(goal))
+        else:
+            return False
+        after = split.shares + (goal - split.shares) * min(1, LARGEST_MOVE / _distance(goal, split.shares))
+        evictable = {name: float(all_shares[name]) for name in inputs.rule.weights}
+        evictable.update(zip(split.names, after.tolist(), strict=True))
+        whole = sum(evictable.values())
+        self._learned = {name: share / whole for name, share in evictable.items()}
+        self._record(split, after, cause, now, applied=True)
+        return True
+
+    def _goal(self, split: "_Split", *, following: bool) -> Floats | None:
+        """The split to move towards, if the saving is more than noise."""
+        proven = following or split.better(TO_START) is not None
+        if proven and (goal := split.better(TO_GO_ON)) is not None:
+            self._following = True
+            for name in split.names:
+                self._evidence[name].forget_the_past()  # it would only pull the shares back
+            return goal
+        return split.better(TO_START, lasting=True)
+
+    def _end_round(self, inputs: SplitInputs, shares: Mapping[str, int], now: float) -> list[TableRule]:
+        """Take in a round if it is over. Returns the tables that can be compared on it."""
+        tables = [table for table in inputs.rule.tables.values() if table.evictable]
+        shards = {table.name: _shards(table, inputs) for table in tables}
+        stretches = self._rounds.end(shards, now, PATIENCE * inputs.stats_interval)
+        self.has_news = self._rounds.is_open
+        tables = [table for table in tables if table.name in stretches]
+        total = sum(shares[table.name] for table in tables)
+        if total <= 0 or not any(stretch.steps for stretch in stretches.values()):
+            return []
+        rows_each = total / sum(table.row_bytes for table in tables)
+        memory = max(LONGEST_MEMORY / (1 + rows_each / SMALL_TABLE), SHORTEST_MEMORY)
+        missed = sum(stretches[table.name].misses * table.row_bytes for table in tables) / total
+        recent_kept = 0.5 ** min(missed / memory, 1)
+        lasting_kept = 0.5 ** min(missed / max(memory, LASTING_MEMORY), 1 / LASTING_ROUNDS)
+        for name, stretch in stretches.items():
+            evidence = self._evidence.get(name) or self._evidence.setdefault(name, Evidence())
+            evidence.add(stretch, recent_kept, lasting_kept)
+        return tables
+
+    def _advise(self, split: "_Split", best: Floats) -> float:
+        """Returns the fraction of misses that the best split would save."""
+        hits = split.curves.at(split.shares)
         # A tenth is a narrow window on a sampled curve, so take the slope over three.
-        more = np.minimum((curves.at(1.3 * shares) - hits) / 3 / misses, 1)
-        saving = min(max(float((curves.at(best) - hits).sum()) / misses, 0), 1)
-        values = more / np.maximum(shares, 1) * total / max(more.sum(), 1e-9)
+        more = np.minimum((split.curves.at(1.3 * split.shares) - hits) / 3, 1)
+        saving = min(max(float((split.curves.at(best) - hits).sum()), 0), 1)
+        values = more / np.maximum(split.shares, 1) * split.total / max(more.sum(), 1e-9)
         self.saving_from_more_memory, self.saving_from_advice = min(float(more.sum()), 1), saving
         self.advice = {
             name: operator.Advice(share=round(share), saving_from_more_memory=gain, byte_value=value)
             for name, share, gain, value in zip(
-                names, best.tolist(), more.tolist(), values.tolist(), strict=True
+                split.names, best.tolist(), more.tolist(), values.tolist(), strict=True
             )
         }
+        return saving
 
-        distance = _distance(best, shares)
-        if saving < LEAST_SAVING or distance == 0:
-            return False
-        if may_move:
-            after = shares + (best - shares) * min(1, LARGEST_MOVE / distance)
-            evictable = {name: float(all_shares[name]) for name in inputs.rule.weights}
-            evictable.update(zip(names, after.tolist(), strict=True))
-            whole = sum(evictable.values())
-            self._learned = {name: share / whole for name, share in evictable.items()}
-        elif len(self._last_advised) != len(best) or _distance(best, self._last_advised) > LARGEST_MOVE:
-            after = self._last_advised = best
-        else:
-            return False
-        taker, giver = names[(best - shares).argmax()], names[(best - shares).argmin()]
-        cause = f"bytes save more in {taker} than in {giver}; the best split has {saving:.1%} fewer misses"
-        change = operator.ShareChange(time=self._journal.epoch + now, applied=may_move, cause=cause)
-        change.saving_from_more_memory = self.saving_from_more_memory
-        for name, old, new in zip(names, shares.tolist(), after.tolist(), strict=True):
+    def _record(self, split: "_Split", after: Floats, cause: str, now: float, *, applied: bool) -> None:
+        change = operator.ShareChange(time=self._journal.epoch + now, applied=applied, cause=cause)
+        change.saving_from_more_memory = self.saving_from_more_memory or 0
+        for name, old, new in zip(split.names, split.shares.tolist(), after.tolist(), strict=True):
             if round(new) != old:
                 change.moves[name].before, change.moves[name].after = round(old), round(new)
         self._journal.shares_changed(change)
-        return may_move
 
-    def _curves(self, tables: list[TableRule], importance: Floats, inputs: SplitInputs) -> Curves:
-        shares, hits = np.zeros((2, len(tables), MAX_BANDS + 1))
-        for number, table in enumerate(tables):
-            evidence = self._evidence[table.name]
-            shards = inputs.shards_present[inputs.catalog.by_name[table.name].column]
-            shares[number, 1:] = evidence.rows.cumsum() * (
-                shards * table.row_bytes / max(evidence.steps, 1e-9)
-            )
-            shares[number] += table.fixed_bytes
-            hits[number, 1:] = evidence.hits.cumsum()
-        return Curves(shares / _KEPT, hits * importance[:, None])
 
-    def _forget(self, total: float, rows_each: float) -> None:
-        memory = max(LONGEST_MEMORY / (1 + rows_each / SMALL_TABLE), SHORTEST_MEMORY)
-        kept, self._missed_bytes = 0.5 ** min(self._missed_bytes / (memory * total), 1), 0
-        for evidence in self._evidence.values():
-            evidence.rows *= kept
-            evidence.hits *= kept
-            evidence.steps *= kept
-            evidence.misses *= kept
+class _Split:
+    """The present shares of the tables in one round, and what their evidence says of other splits."""
+
+    def __init__(
+        self,
+        tables: list[TableRule],
+        evidence: list[Evidence],
+        shares: Mapping[str, int],
+        inputs: SplitInputs,
+    ) -> None:
+        self.names = [table.name for table in tables]
+        self.shares = np.array([shares[name] for name in self.names], np.float64)
+        self.total = float(self.shares.sum())
+        self.floors, self.caps = _bounds(tables, self.total, inputs.config)
+        self._held = np.array([table.bytes(inputs.ids[table.name]) for table in tables], np.float64)
+        self._tables, self._evidence, self._inputs = tables, evidence, inputs
+        self.curves = self._curves(lasting=False)
+
+    def better(self, doubt: Doubt, *, lasting: bool = False) -> Floats | None:
+        """The best split when every doubt counts against moving, if that is still worth a move."""
+        curves = (self._curves(lasting=True) if lasting else self.curves).at_worst(self.shares, doubt)
+        goal = curves.best_split(self.total, self.floors, self.caps)
+        gain = (curves.at(goal) - curves.at(self.shares)).sum()
+        return goal if gain > LEAST_SURE_SAVING and _distance(goal, self.shares) > 0 else None
+
+    def without_idle_room(self) -> Floats | None:
+        """Give full tables what idle ones do not fill. That costs no row, so it needs no proof of a saving."""
+        idle = np.array([own.idle for own in self._evidence])
+        spare = np.maximum(self.shares - np.maximum(self.floors, self._held / _KEPT), 0) * idle
+        wanted = np.maximum(self.caps - self.shares, 0) * (~idle & (self._held >= _FULL * self.shares))
+        if (moved := min(spare.sum(), wanted.sum())) < self.total / len(self.names) * DEFAULT_FLOOR:
+            return None
+        goal: Floats = self.shares + moved * (wanted / wanted.sum() - spare / spare.sum())
+        return goal
+
+    def ends(self, goal: Floats) -> tuple[str, str]:
+        """The table that gains most by a move, and the one that gives most."""
+        return self.names[(goal - self.shares).argmax()], self.names[(goal - self.shares).argmin()]
+
+    def _curves(self, *, lasting: bool) -> SampledCurves:
+        """Hits are weighed by importance, and are fractions of all the tables' misses."""
+        sizes, hits, variance = np.zeros((3, len(self._tables), MAX_BANDS + 1))
+        weights, misses = np.zeros((2, len(self._tables)))
+        for number, (table, own) in enumerate(zip(self._tables, self._evidence, strict=True)):
+            sums = own.lasting if lasting else own.recent
+            row_bytes = _shards(table, self._inputs) * table.row_bytes
+            sizes[number, 1:] = sums.rows.cumsum() * (row_bytes / max(sums.steps, 1e-9))
+            sizes[number] += table.fixed_bytes
+            hits[number, 1:], variance[number, 1:], misses[number] = sums.hits, sums.variance, sums.misses
+            weights[number] = _settings(table.name, self._inputs.config).importance * own.per_round(sums)
+        scale = weights[:, None] / max(1e-9, float(weights @ misses))
+        return SampledCurves(sizes / _KEPT, hits.cumsum(axis=1) * scale, variance.cumsum(axis=1) * scale**2)
+
+
+def _saves_more(split: _Split, goal: Floats, saving: float) -> str:
+    taker, giver = split.ends(goal)
+    return f"bytes save more in {taker} than in {giver}; the best split has {saving:.1%} fewer misses"
+
+
+def _shards(table: TableRule, inputs: SplitInputs) -> int:
+    return int(inputs.shards_present[inputs.catalog.by_name[table.name].column])
 
 
 def _settings(name: str, config: Config) -> TableConfig:
