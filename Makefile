@@ -2,15 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+DEVICE ?= cuda
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint format proto tools simulate bench clean
+.PHONY: demo test gpu-check lint format proto tools simulate bench clean
 
 demo: $(VENV)/.worker  ## Run a daemon and two trainers; pass flags in ARGS
 	$(BIN)/evictd demo $(ARGS)
 
 test: lint .tools/protoc/.ready  ## Run ruff, mypy and every test; pass pytest flags in ARGS
+	$(BIN)/python -m evictd_worker.tables.compile
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+# It installs nothing, and so needs no network: PYTHON must have torch, numba, grpcio, pytest and hypothesis.
+gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/core:$(CURDIR)/coordinator:$(CURDIR)/worker
+gpu-check: export EVICTD_TEST_DEVICE = $(DEVICE)
+gpu-check:  ## Run the device tests and benchmark on this machine's GPUs, or with DEVICE=emulated without one
+	$(PYTHON) -m pytest tests/devices $(ARGS)
+	$(PYTHON) -m benchmarks.devices
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
     python -m benchmarks.tables_speed
 
-Takes about 2 minutes. Each contender runs the same 100 batches, and its rate is the IDs over the total time,
+Takes about 3 minutes. Each contender runs the same batches, and its rate is the IDs over the total time,
 evictions and growth included. evictd starts empty, and is trimmed to 90% whenever it passes 1 M rows.
 """
 
@@ -11,7 +11,6 @@ import gc
 import statistics
 import time
 
-import numpy as np
 import torch
 
 from benchmarks.tables_peers import managed_collision, remap, static_tbe
@@ -20,12 +19,13 @@ from benchmarks.workloads import zipf_batches
 from evictd_worker import DynamicTBE, Table
 
 ROWS, DIM, LR = 1_000_000, 64, 0.05
-TABLES, TABLE_BATCH = 26, 2048
+SHAPES = (26, 2048, 64), (26, 128, 16), (100, 256, 32), (1000, 64, 16)
+"""Tables, the IDs of each in a batch, and dim."""
 REPEATS = 3
 
 
-def dynamic_tbe(tables):
-    return DynamicTBE("tbe", [Table(f"t{n}", DIM) for n in range(tables)], optimizer="rowwise_adagrad", lr=LR)
+def dynamic_tbe(tables, dim=DIM):
+    return DynamicTBE("tbe", [Table(f"t{n}", dim) for n in range(tables)], optimizer="rowwise_adagrad", lr=LR)
 
 
 def hold(tbe, rows):
@@ -50,13 +50,13 @@ def mch_mapping():
     return lambda ids: remap(mch, ids)
 
 
-def bags(tables, batch):
+def bags(tables, batch, dim):
     """Offsets for bags of one ID, and a gradient for their output."""
-    return torch.arange(tables * batch + 1), torch.randn(batch, tables * DIM)
+    return torch.arange(tables * batch + 1), torch.randn(batch, tables * dim)
 
 
-def evictd_training(tables, batch):
-    tbe, (offsets, gradient) = dynamic_tbe(tables), bags(tables, batch)
+def evictd_training(tables, batch, dim=DIM):
+    tbe, (offsets, gradient) = dynamic_tbe(tables, dim), bags(tables, batch, dim)
 
     def step(ids):
         tbe.jagged(ids, offsets).backward(gradient)
@@ -65,11 +65,11 @@ def evictd_training(tables, batch):
     return step
 
 
-def evictd_training_by_name(tables, batch):
+def evictd_training_by_name(tables, batch, dim):
     tbe, offsets, gradients = (
-        dynamic_tbe(tables),
+        dynamic_tbe(tables, dim),
         torch.arange(batch),
-        torch.randn(tables, batch, DIM).unbind(),
+        torch.randn(tables, batch, dim).unbind(),
     )
 
     def step(ids):
@@ -82,8 +82,8 @@ def evictd_training_by_name(tables, batch):
     return step
 
 
-def static_training(tables, batch):
-    tbe, (offsets, gradient) = static_tbe(tables, ROWS // tables, DIM, LR), bags(tables, batch)
+def static_training(tables, batch, dim=DIM):
+    tbe, (offsets, gradient) = static_tbe(tables, ROWS // tables, dim, LR), bags(tables, batch, dim)
     return lambda rows: tbe(rows, offsets).backward(gradient)
 
 
@@ -129,35 +129,28 @@ def one_table(clock):
     )
     compare("ID to row, against MCH", rate["map"], rate["mch map"], "M IDs/s", at_least=15)
     compare("train step, against MCH over FBGEMM", rate["train"], rate["mch train"], "M IDs/s", at_least=3)
-    compare("train step, against the static TBE", rate["train"], rate["static"], "M IDs/s", at_least=0.7)
+    compare("train step, against the static TBE", rate["train"], rate["static"], "M IDs/s", at_least=1.6)
     compare(
         "longest step, against MCH over FBGEMM", longest["train"], longest["mch train"], "ms", at_most=0.25
     )
 
 
-def many_tables(clock):
-    streams = [zipf_batches(batch_size=TABLE_BATCH, seed=table) for table in range(TABLES)]
-    batches = [torch.from_numpy(np.concatenate(parts)) for parts in zip(*streams, strict=True)]
-    rows = [ids % (ROWS // TABLES) for ids in batches]
+def many_tables(clock, tables, batch, dim):
+    """Against the static TBE. It has 1 M rows in all, and evictd is held to as many."""
+    steps = min(400, 100 * 65_536 // (tables * batch))
+    batches = [torch.from_numpy(ids) for ids in zipf_batches(steps, tables * batch)]
+    rows = [ids % (ROWS // tables) for ids in batches]
     rate, _ = race(
         clock,
         {
-            "jagged": (lambda: evictd_training(TABLES, TABLE_BATCH), batches, REPEATS),
-            "dict": (lambda: evictd_training_by_name(TABLES, TABLE_BATCH), batches, REPEATS),
-            "static": (lambda: static_training(TABLES, TABLE_BATCH), rows, REPEATS),
+            "jagged": (lambda: evictd_training(tables, batch, dim), batches, REPEATS),
+            "dict": (lambda: evictd_training_by_name(tables, batch, dim), batches, REPEATS),
+            "static": (lambda: static_training(tables, batch, dim), rows, REPEATS),
         },
     )
-    for call in ("jagged", "dict"):
-        what = f"26 tables, {call} call, against the static TBE"
-        compare(what, rate[call], rate["static"], "M IDs/s", at_least=0.7)
-
-
-def warm_up():
-    """Load or compile every kernel before anything is timed."""
-    tbe = dynamic_tbe(1)
-    for keep in (990, 10):
-        tbe({"t0": torch.arange(1000)})["t0"].sum().backward()
-        tbe.evict({"t0": keep})
+    what = f"{tables:,} tables × {batch} IDs of dim {dim}"
+    compare(f"{what}, jagged call", rate["jagged"], rate["static"], "M IDs/s", at_least=1)
+    compare(f"{what}, dict call", rate["dict"], rate["static"], "M IDs/s", at_least=1)
 
 
 def main():
@@ -166,12 +159,12 @@ def main():
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a machine that is busy")
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
-    warm_up()
     for threads in options.threads:
         torch.set_num_threads(threads)
         heading(f"{threads} thread{'s' * (threads > 1)}")
         one_table(clock)
-        many_tables(clock)
+        for shape in SHAPES:
+            many_tables(clock, *shape)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.workloads import zipf_batches
 from evictd_worker import DynamicTBE, Table
-from evictd_worker.tables.tracking import Tracker
+from evictd_worker.tables.lookup.tracking import Tracker
 
 spent = 0.0
 
@@ -33,7 +33,7 @@ def measure(tables, batch_size, steps):
     gradients = [torch.ones(batch_size, 64)] * tables
     summarised = 0.0
     for step in range(steps):
-        if step == steps // 2:  # the kernels are compiled, and the samples have their full size
+        if step == steps // 2:  # the samples have their full size
             spent, began = 0.0, time.perf_counter()
         rows = tbe({name: torch.from_numpy(batches[step]) for name, batches in streams.items()})
         torch.autograd.backward(list(rows.values()), gradients)
@@ -46,8 +46,8 @@ def measure(tables, batch_size, steps):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for name in ("note", "take_curve", "scores"):
-        setattr(Tracker, name, timed(getattr(Tracker, name)))
+    for owner, name in ((Tracker, "note"), (DynamicTBE, "miss_curves"), (DynamicTBE, "score_quantiles")):
+        setattr(owner, name, timed(getattr(owner, name)))
     print("tables  IDs each  tracking (target 5%)")
     for case in ((1, 65_536, 100), (26, 2048, 300), (2, 256, 8000)):
         measure(*case)

@@ -16,8 +16,9 @@ FROM python:3.11-slim AS trainer
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir "$(echo /wheels/*.whl)[worker]"
+# The kernels serve the builder's type of CPU. On another type, they are compiled at the start and kept under HOME.
+RUN python -m evictd_worker.tables.compile
 COPY deploy/trainer/train.py /opt/evictd/train.py
-# numba caches its kernels under the home folder when the install is read-only.
 ENV HOME=/tmp
 USER 65532:65532
 

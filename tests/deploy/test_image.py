@@ -2,6 +2,7 @@
 
 import fnmatch
 import shutil
+import subprocess
 import sys
 import zipfile
 from importlib.metadata import PathDistribution, version
@@ -36,6 +37,11 @@ def test_the_daemon_is_the_default_image_and_no_image_runs_as_root():
     assert list(stages())[-1] == "daemon"
     assert stages()["daemon"]["USER"] == stages()["trainer"]["USER"] == ["65532:65532"]
     assert not any(word in step for step in stages()["daemon"]["RUN"] for word in ("torch", "[worker]"))
+
+
+def test_the_trainers_image_is_built_with_its_kernels():
+    step = stages()["trainer"]["RUN"][-1].split()
+    assert "kernels for the CPU" in subprocess.check_output([sys.executable, *step[1:]], text=True)
 
 
 def test_the_copied_files_make_a_wheel_that_serves_without_torch(site):

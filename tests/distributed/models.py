@@ -85,7 +85,9 @@ def layout(kind, number):
     }[kind]()
 
 
-def sharded(kinds, *, tables=DYNAMIC, static=(), optimizer="rowwise_adagrad", pooled=True, weighted=False):
+def sharded(
+    kinds, *, tables=DYNAMIC, static=(), optimizer="rowwise_adagrad", pooled=True, weighted=False, device=None
+):
     """`kinds` is one sharding type for all tables, or one for each."""
     names = [getattr(table, "name", table) for table in tables] + list(static)
     kinds = [kinds] * len(names) if isinstance(kinds, str) else kinds
@@ -98,11 +100,15 @@ def sharded(kinds, *, tables=DYNAMIC, static=(), optimizer="rowwise_adagrad", po
     layouts = {
         name: layout(kind, number) for number, (name, kind) in enumerate(zip(names, kinds, strict=True))
     }
-    plan = sharding_plan.construct_module_sharding_plan(sparse, layouts, sharder, device_type="cpu")
+    plan = sharding_plan.construct_module_sharding_plan(
+        sparse, layouts, sharder, device_type="cuda" if device and device.type == "cuda" else "cpu"
+    )
     for name, kind in zip(names, kinds, strict=True):
         plan[name].sharding_type = kind
         plan[name].compute_kernel = "dense" if kind == "data_parallel" else "fused"
-    return DistributedModelParallel(Model(sparse), plan=ShardingPlan({"sparse": plan}), sharders=[sharder])
+    return DistributedModelParallel(
+        Model(sparse), device=device, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
+    )
 
 
 def unsharded(*, tables=DYNAMIC, optimizer="rowwise_adagrad", pooled=True, weighted=False):
@@ -153,7 +159,7 @@ def everyones(bags_by_rank):
 
 def loss_of(outputs):
     """Each column has another gradient, so that a mix-up of columns shows."""
-    ramp = torch.linspace(-1, 2, DIM)
+    ramp = torch.linspace(-1, 2, DIM).to(next(iter(outputs.values())).device)
     return sum(((rows - ramp) ** 2).sum() for rows in outputs.values()) / DIM
 
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 
-from evictd_worker import DynamicTBE, Table
+from evictd_worker.tables.native.jit import compile_kernels
 
 RANKS_EACH_HOST = 2
 PATIENCE = 120
@@ -21,7 +21,9 @@ PATIENCE = 120
 
 
 class Job:
-    def __init__(self, world_size, folders):
+    def __init__(self, world_size, folders, *, backend="gloo", prepare=None):
+        """Each rank calls `prepare` before it joins the group."""
+        self._setup = backend, prepare
         self.world_size = world_size
         self._folders = folders
         self._processes, self._pipes = [], []
@@ -57,14 +59,14 @@ class Job:
         pytest.fail(message, pytrace=False)
 
     def _start(self):
-        _compile_kernels()
+        compile_kernels()  # On a fresh clone, once here and not on every rank.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torchrec", "evictd_worker.tables", "torch.distributed.checkpoint"])
         rendezvous = self._folders.mktemp("job") / "rendezvous"
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.world_size, rendezvous, theirs), daemon=True
+                target=_serve, args=(rank, self.world_size, rendezvous, theirs, *self._setup), daemon=True
             )
             process.start()
             theirs.close()
@@ -72,22 +74,16 @@ class Job:
             self._pipes.append(ours)
 
 
-def _compile_kernels():
-    """On a fresh clone, fill the cache once, or each rank would compile the same kernels."""
-    tbe = DynamicTBE("tbe", [Table("user", 4)])
-    for keep in (990, 10):
-        tbe({"user": torch.arange(1000)})["user"].sum().backward()
-        tbe.evict({"user": keep})
-
-
-def _serve(rank, world_size, rendezvous, pipe):
+def _serve(rank, world_size, rendezvous, pipe, backend, prepare):
     each_host = RANKS_EACH_HOST if world_size % RANKS_EACH_HOST == 0 else world_size
     launcher = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": each_host}
     launcher |= {"LOCAL_RANK": rank % each_host, "GROUP_RANK": rank // each_host, "GLOO_SOCKET_IFNAME": "lo"}
     os.environ.update({name: str(value) for name, value in launcher.items()})
     torch.set_num_threads(1)
+    if prepare:
+        prepare()
     torch.distributed.init_process_group(
-        "gloo", f"file://{rendezvous}", timedelta(seconds=PATIENCE), world_size, rank
+        backend, f"file://{rendezvous}", timedelta(seconds=PATIENCE), world_size, rank
     )
     while True:
         function, arguments, options = pipe.recv()

@@ -22,9 +22,7 @@ tbe = DynamicTBE("tbe", [Table("t", dim=256)])
 def train(step):
     tbe({"t": torch.arange(step * 1000, (step + 1) * 1000)})["t"].sum().backward()
 
-for step, keep in enumerate([9000] * 12 + [500, 9000, 0]):  # compiling a kernel takes more than the limit leaves
-    train(-step)
-    tbe.evict({"t": keep})
+train(0)
 pathlib.Path(sys.argv[1], "cgroup.procs").write_text(str(os.getpid()))  # only what it takes from here on counts
 with Agent([tbe], sys.argv[2]) if sys.argv[2:] else contextlib.nullcontext() as agent:
     for step in range(1, 600):

@@ -9,7 +9,7 @@ import torch
 from evictd.trials.replay.engine import replay
 from evictd_core.summaries import MAX_BANDS, SCORE_EDGES
 from evictd_worker import DynamicTBE, Table
-from evictd_worker.tables.tracking import Tracker
+from evictd_worker.tables.lookup.tracking import Tracker
 
 
 def zipf(seed, steps, universe, size=256):
@@ -39,14 +39,18 @@ SHRINKS_BELOW = [2048, 6144, 14_336, 30_720]
 GROWS_AT = [3424, 8880, 19_808, 41_648]
 
 
+def watches(tbe):
+    return int(tbe._life.tracker._watches["size"][0]) // 16
+
+
 def test_the_sample_changes_its_size_at_these_rows():
-    tracker, nothing = Tracker("lru"), np.zeros(0, np.int64)
-    records = DynamicTBE("tbe", [Table("t", 1)])._ledgers["t"].rows.records
+    tbe = DynamicTBE("tbe", [Table("t", 1, policy="lru")])
 
     def places(rows):
-        tracker.note(nothing, nothing, nothing.astype(np.int32), np.zeros(rows, records.dtype))
-        tracker.take_curve(rows)
-        return len(tracker._watches)
+        tbe.observe({"t": torch.arange(rows)})
+        tbe.evict({"t": rows})
+        tbe.miss_curves()
+        return watches(tbe)
 
     assert [places(rows) // places(rows - 1) for rows in GROWS_AT] == [1] * 4, "it does not flap"
     assert [places(rows) // places(rows - 1) for rows in SHRINKS_BELOW[::-1]] == [2] * 4
@@ -102,14 +106,14 @@ def test_the_estimate_is_near_the_exact_curve_whatever_the_growth_and_the_evicti
 
 def test_the_sample_follows_the_rows_and_never_outgrows_what_is_charged_for_it():
     tbe = DynamicTBE("tbe", [Table("t", 1)])
-    tracker, sizes = tbe._ledgers["t"].tracker, set()
+    sizes = set()
     for step, keep in enumerate([10**6] * 6 + [30_000, 5000, 100, 0]):
         tbe.evict({"t": keep})
         tbe.observe({"t": torch.arange(20_000 if keep == 10**6 else 10) + step * 20_000})
         assert tbe.miss_curves()["t"].steps == 1
-        used = tracker._watches.nbytes + tracker._bands.nbytes
+        used = 16 * watches(tbe) + tbe._life.tracker._bands.nbytes
         assert used <= Tracker.FIXED_BYTES + tbe.counts()["t"] * Tracker.ROW_BYTES
-        sizes.add(len(tracker._watches))
+        sizes.add(watches(tbe))
     assert (min(sizes), max(sizes)) == (128, 2048)
     assert tbe.table_specs()[0].fixed_bytes == Tracker.FIXED_BYTES
     assert tbe.miss_curves() == {}

@@ -1,28 +1,17 @@
 """Working out from a model what its rank needs besides the dynamic tables."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 
 from evictd_core import accounting
-from evictd_core.accounting import Feature, StaticTable
+from evictd_core.accounting import Feature
 from evictd_core.errors import InputError
 from evictd_core.footprint import Footprint
+from evictd_worker.inventory import Inventory
 from evictd_worker.tables import DynamicTBE
-
-
-@dataclass
-class Inventory:
-    """What was found in a model. Shards are numbered by their rank in the job."""
-
-    feature: Callable[[str], Feature]
-    rank: int
-    features: set[str] = field(default_factory=set)
-    tables: list[StaticTable] = field(default_factory=list)
-    dense: list[torch.nn.Module] = field(default_factory=list)
 
 
 def estimate_footprint(

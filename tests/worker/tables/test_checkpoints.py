@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from evictd_core.errors import InputError
-from evictd_worker.tables import DynamicTBE, Table, sealing
+from evictd_worker.tables import DynamicTBE, Table
+from evictd_worker.tables.inputs import Router
+from evictd_worker.tables.saving import checksums
 from tests.worker.tables.driving import ids, live, look, one_table, same_tensors, train, weights
 
 
@@ -110,7 +112,7 @@ def test_a_checkpoint_of_another_model_is_refused(other, message):
 
 def test_a_newer_format_and_an_export_are_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(sealing, "FORMAT_VERSION", 2)
+        patch.setattr(checksums, "FORMAT_VERSION", 2)
         newer = one_table().state_dict()
     with pytest.raises(InputError, match="has format 2; this evictd reads 1"):
         one_table().load_state_dict(newer)
@@ -176,3 +178,19 @@ def test_bad_rows_are_not_inserted(rows, message):
 def test_reading_an_id_without_a_row_is_refused():
     with pytest.raises(InputError, match="no row for ID 7"):
         one_table().read("t", ids(7))
+
+
+def test_a_pickle_opens_with_the_classes_that_version_0_1_0_put_into_it():
+    for path in (
+        "tbe.DynamicTBE",
+        "serving.ServingTBE",
+        "config.Table",
+        "inputs.Router",
+        "optimizers.FusedOptimizer",
+    ):
+        module, name = f"evictd_worker.tables.{path}".rsplit(".", 1)
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+    tbe, opened = one_table(), DynamicTBE.__new__(DynamicTBE)
+    train(tbe, 1, 2)
+    opened.__setstate__(tbe.__getstate__() | {"_router": Router.__new__(Router)})
+    assert torch.equal(look(opened, 1, 2, 3), look(tbe, 1, 2, 3))

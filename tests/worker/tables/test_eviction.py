@@ -5,7 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evictd_core.errors import InputError
-from evictd_worker.tables import DynamicTBE, Table, jit, policies
+from evictd_worker.tables import DynamicTBE, Table
+from evictd_worker.tables.eviction import selection
+from evictd_worker.tables.native.parts import one_part, where
+from evictd_worker.tables.native.primitives import mix64
 from tests.worker.tables.driving import ids, live, look, one_table
 
 
@@ -63,7 +66,10 @@ def test_selection_equals_a_full_sort(size, part, levels, periodic):
     rng, count = np.random.default_rng(size), max(1, int(size * part))
     values = np.arange(size) % levels if periodic else rng.integers(levels, size=size)
     names = rng.permutation(size)
-    assert np.array_equal(policies.lowest(values, names, count), np.sort(np.lexsort((names, values))[:count]))
+    counts = np.array([count])
+    parts, listed, kept = selection.shortlist(one_part(0, size), values.astype(np.float32), counts)
+    chosen = listed[where(parts, selection.lowest(parts, kept, names[listed], counts))[1]]
+    assert np.array_equal(chosen, np.sort(np.lexsort((names, values))[:count]))
 
 
 @pytest.mark.parametrize("stride", [1, 4, 2**32, 0x9E3779B9])
@@ -88,7 +94,8 @@ def id_with_hash(code):
 
 def test_ids_that_share_the_last_bucket_and_a_tag_are_told_apart():
     values = sorted(id_with_hash(0xFFFFFFFF << 32 | number << 10) for number in range(600))
-    assert set(jit.hashed(np.array(values)) >> 32) == {-1}
+    with np.errstate(over="ignore"):
+        assert {mix64.py_func(value % 2**64) >> 32 for value in values} == {-1}
     tbe = one_table(policy="lru")
     fresh = look(tbe, *values)
     for keep in (590, 560, 100):

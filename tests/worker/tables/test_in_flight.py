@@ -53,7 +53,7 @@ def test_a_forward_without_a_backward_leaves_nothing_behind():
     gc.disable()
     try:
         output = look(tbe, 1)
-        batch = weakref.ref(output.grad_fn.lookup.batches["t"])
+        batch = weakref.ref(output.grad_fn.lookup.batch)
         del output
         assert batch() is None
     finally:

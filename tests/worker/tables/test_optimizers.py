@@ -173,7 +173,7 @@ def test_per_sample_weights_get_their_gradient_even_if_the_rows_are_gone(pooling
 @pytest.mark.parametrize("openmp", [True, False])
 def test_results_do_not_depend_on_the_number_of_threads(openmp, monkeypatch):
     if not openmp:
-        monkeypatch.setattr("evictd_worker.tables.threads._openmp_parallel", None)
+        monkeypatch.setattr("evictd_worker.tables.native.threads._openmp_parallel", None)
     batches, gradient = torch.randint(200_000, (3, 60_000)), torch.randn(60_000, 16)
     states = []
     for threads in (1, 2):

@@ -1,12 +1,13 @@
-"""Tables and the operating system: pages, forks, signals, threads and the kernel cache."""
+"""Tables and the operating system: pages, forks, signals and threads."""
 
+import gc
 import multiprocessing
-import os
-import shutil
+import re
+import resource
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,9 +15,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from evictd_worker.tables import jit
-from evictd_worker.tables.memory import Region
-from evictd_worker.tables.weights import Weights
+from evictd_worker.tables.native import memory
+from evictd_worker.tables.storage import rows as row_kernels
 from tests.worker.tables.driving import live, look, one_table, train
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says at once what is resident")
@@ -66,22 +66,27 @@ def test_observed_rows_take_no_memory_for_weights():
     assert resident() - before < tbe.nbytes / 10
 
 
+class Owner:
+    def __init__(self, size):
+        self.regions = memory.new_regions(self, np.array([size]))
+
+    def bytes(self):
+        return memory.view(self.regions[0], np.uint8)
+
+
 @linux
 def test_growth_copies_nothing():
-    region = Region(np.uint8)
-    region.resize(256 << 20)
-    region.array[-1] = 7
+    owner = Owner(256 << 20)
+    owner.bytes()[-1] = 7
     before = resident()
-    region.resize(1 << 30)
+    memory.set_sizes(owner.regions, np.array([1 << 30]))
     assert resident() - before < 16 << 20  # A copy would have written all the untouched pages.
-    assert region.array[(256 << 20) - 1] == 7
+    assert owner.bytes()[(256 << 20) - 1] == 7
 
 
-@linux
-def test_training_never_holds_a_view_that_would_force_a_copy(monkeypatch):
+def test_tables_grow_and_move_while_gradients_are_in_flight():
     tbe, pending = one_table(64), []
     tbe.export()
-    monkeypatch.setattr(Region, "_map", lambda *_: pytest.fail("a table was copied"))
     for batch in torch.arange(300_000).split(30_000):
         pending.append(tbe({"t": batch})["t"].sum())
         pending[len(pending) // 2].backward(retain_graph=True)
@@ -89,13 +94,51 @@ def test_training_never_holds_a_view_that_would_force_a_copy(monkeypatch):
     assert tbe.counts() == {"t": 299_000}
 
 
-def test_a_region_grows_even_while_someone_holds_a_view():
-    region = Region(np.int64)
-    region.resize(3)
-    view = region.array
-    view[:] = 1, 2, 3
-    region.resize(1 << 20)
-    assert region.array[:3].tolist() == view.tolist() == [1, 2, 3]
+@linux
+def test_a_tbe_that_is_dropped_gives_its_memory_back_at_once():
+    tbe = filled(100_000)
+    before, declared = resident(), tbe.nbytes
+    gc.disable()
+    try:
+        del tbe
+        assert before - resident() > 0.9 * declared
+    finally:
+        gc.enable()
+
+
+@linux
+def test_growth_that_the_system_refuses_is_an_error_that_costs_no_row():
+    def child():
+        tbe = one_table(65_536)
+        rows = look(tbe, 1, 2).detach()
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30), -1))
+        with pytest.raises(MemoryError, match="refused table 't' the memory for 20000 rows"):
+            tbe.observe({"t": torch.arange(20_000)})
+        assert live(tbe) == [1, 2]
+        assert torch.equal(look(tbe, 1, 2), rows)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def flags_of_mapping(address):
+    for block in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+        start, stop = (int(each, 16) for each in block.split()[0].split("-"))
+        if start <= address < stop:
+            return block.partition("VmFlags:")[2].split()
+    raise LookupError(address)
+
+
+@pytest.mark.skipif(not memory.huge_page_size(), reason="the system has no huge pages")
+@pytest.mark.parametrize(("text", "huge"), [(f"{2 << 20}\n", True), (f"{512 << 20}\n", False), (None, False)])
+def test_huge_pages_are_asked_for_by_their_size_on_this_system(text, huge, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_HUGE_PAGE_SIZE", tmp_path / "size")
+    if text:
+        (tmp_path / "size").write_text(text)
+    owner = Owner(64 << 20)
+    assert ("hg" in flags_of_mapping(owner.regions["address"][0])) == huge
 
 
 @linux
@@ -103,8 +146,8 @@ def test_dataloader_workers_do_not_inherit_the_rows():
     tbe = filled(10_000)
 
     def words_in_use(_=None):
-        rows = tbe._rows["t"]
-        return int(np.count_nonzero(rows.weights.words) + np.count_nonzero(rows.records["id"]))
+        regions = (tbe._store.handles[name][0] for name in ("records", "blocks", "index"))
+        return sum(int(np.count_nonzero(memory.view(region, np.int32))) for region in regions)
 
     # A worker that sees only zeros shares no page, so training in the parent has none to copy.
     (in_worker,) = DataLoader([0], num_workers=1, collate_fn=words_in_use, multiprocessing_context="fork")
@@ -129,13 +172,13 @@ def test_a_forked_child_may_use_an_empty_tbe_but_not_a_filled_one():
 
 
 def test_ctrl_c_waits_for_an_eviction_to_finish(monkeypatch):
-    tbe, resize = filled(100, dim=4), Weights.resize
+    tbe, remove = filled(100, dim=4), row_kernels.remove
 
     def interrupted(*arguments):
-        resize(*arguments)
         signal.raise_signal(signal.SIGINT)
+        remove(*arguments)
 
-    monkeypatch.setattr(Weights, "resize", interrupted)
+    monkeypatch.setattr(row_kernels, "remove", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -159,30 +202,3 @@ def test_threads_can_share_a_tbe():
     with ThreadPoolExecutor(4) as pool:
         rows = torch.stack(list(pool.map(use, batches)))
     assert torch.equal(rows, one_table()({"t": batches})["t"])
-
-
-HASH_ONCE = """
-import sys, numpy, importlib.util as loading
-spec = loading.spec_from_file_location("jit", sys.argv[1])
-jit = sys.modules["jit"] = loading.module_from_spec(spec)
-spec.loader.exec_module(jit)
-print(jit.hashed(numpy.array([1]))[0], len(jit._hash.stats.cache_hits))
-"""
-
-
-def test_kernels_are_cached_where_possible_and_run_where_not(tmp_path):
-    install, file = tmp_path / "install", tmp_path / "file"
-    install.mkdir()
-    source = shutil.copy(jit.__file__, install)
-    # A file in the place of a folder cannot be written into, even by root.
-    file.touch()
-    (install / "__pycache__").touch()
-
-    def cache_hits(home):
-        environment = os.environ | {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
-        command = [sys.executable, "-c", HASH_ONCE, source]
-        value, hits = subprocess.check_output(command, env=environment, text=True).split()
-        assert int(value) == jit.hashed(np.array([1]))[0]
-        return int(hits)
-
-    assert [cache_hits(home) for home in (file, tmp_path, tmp_path)] == [0, 0, 1]

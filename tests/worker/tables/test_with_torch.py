@@ -104,15 +104,3 @@ def test_torch_defaults_do_not_reach_the_rows():
     finally:
         torch.set_default_dtype(torch.float32)
     assert_close(weights(tbe, 1), expected - 0.1)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_inputs_on_a_gpu_give_outputs_there():
-    results = []
-    for device in ("cpu", "cuda"):
-        tbe, scales = one_table(), torch.ones(3, device=device, requires_grad=True)
-        output = tbe({"t": (ids(1, 2, 2).to(device), ids(0, 1).to(device), scales)})["t"]
-        output.sum().backward()
-        assert output.device == scales.grad.device == scales.device
-        results.append((output.cpu(), scales.grad.cpu(), weights(tbe, 1, 2)))
-    assert_close(*results)

@@ -25,7 +25,7 @@ from evictd_core.errors import InputError
 from evictd_core.tables import Placement
 from evictd_worker.distributed.pieces import Piece, assemble
 from evictd_worker.tables import DynamicTBE, Table
-from evictd_worker.tables.sealing import seal, unseal
+from evictd_worker.tables.saving.checksums import pack, unpack
 from evictd_worker.topology import Topology
 
 _PREFIX = "evictd"
@@ -50,9 +50,9 @@ def save_checkpoint(
     for tbe, table, placement in _tables(model, topology):
         if placement.replica == 0:
             facts = {"optimizer": tbe._method, "columns": _columns(table)}
-            sealed = seal(_KIND, facts, {"rows": tbe.snapshot(table.name)})
+            packed = pack(_KIND, facts, {"rows": tbe.snapshot(table.name)})
             name = json.dumps([_PREFIX, table.name, placement.shard, placement.shards, placement.block])
-            state |= {f"{name}{key}": tensor for key, tensor in sealed.items()}
+            state |= {f"{name}{key}": tensor for key, tensor in packed.items()}
     writer = path if isinstance(path, StorageWriter) else FileSystemWriter(path)
     save(state, storage_writer=writer)
 
@@ -177,7 +177,7 @@ class _StoredPieces:
             raise InputError(f"lacks row shard {min(missing)} of {shards} of table {table!r}")
         for (shard, _, _), keys in sorted(pieces.items()):
             if shards != placement.shards or shard == placement.shard:
-                facts, content = unseal(_KIND, self._read(keys))
+                facts, content = unpack(_KIND, self._read(keys))
                 if facts["optimizer"] != optimizer:
                     raise InputError(
                         f"table {table!r} was trained with {facts['optimizer']}, not {optimizer}"

@@ -93,10 +93,10 @@ def _copy_columns(source: Snapshot, piece: Piece, target: Snapshot, columns: Seq
         }
     position = {column: place for place, column in enumerate(columns)}
     here = torch.tensor(
-        [position[column] for column in piece.columns if column in position], dtype=torch.int64
+        [position[column] for column in piece.columns if column in position], dtype=torch.int64, device="cpu"
     )
     there = torch.tensor(
-        [at for at, column in enumerate(piece.columns) if column in position], dtype=torch.int64
+        [at for at, column in enumerate(piece.columns) if column in position], dtype=torch.int64, device="cpu"
     )
     target["weights"][:, here] = source["weights"][:, there]
     for state in range(states):

@@ -1,7 +1,7 @@
 """Embedding tables that take any ID, are safe to evict from, and give memory back.
 
-`tbe` is the way in. A forward goes through `inputs` (checks), `ledger` (admission and scores) and `weights`
-(pooling); its gradient comes back through `backward` and `optimizers`. `rows` holds what they work on.
+`tbe` is the way in. A forward goes through `inputs/` and `lookup/`, and its gradient comes back through `gradients/`
+and `optimizers`. `lifecycle` takes those steps in turn, and `eviction/`'s. `storage/` alone knows how a row is kept.
 """
 
 from evictd_worker.tables.config import Table

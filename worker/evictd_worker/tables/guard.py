@@ -3,7 +3,7 @@
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost.
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -18,9 +18,9 @@ class Guard:
         self.lock, self._process = threading.RLock(), os.getpid()
 
     @contextmanager
-    def hold(self, tables: Iterable[Sized]) -> Iterator[None]:
+    def hold(self, has_rows: Callable[[], object]) -> Iterator[None]:
         if self._process != os.getpid():
-            self._arrive_in_child(tables)
+            self._arrive_in_child(has_rows)
         handlers, caught = {}, []
         try:
             if threading.current_thread() is threading.main_thread():
@@ -36,8 +36,8 @@ class Guard:
             for number, frame in caught:
                 handlers[number](number, frame)
 
-    def _arrive_in_child(self, tables: Iterable[Sized]) -> None:
-        if any(map(len, tables)):
+    def _arrive_in_child(self, has_rows: Callable[[], object]) -> None:
+        if has_rows():
             raise RuntimeError(
                 f"TBE {self._tbe!r} got its rows in another process, and a fork does not inherit them; "
                 f"load a state_dict into a new TBE here"

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,24 @@ from evictd_core.errors import InputError
 from evictd_core.summaries import MissCurve
 from evictd_core.tables import TableSpec, TableStats
 from evictd_worker.stores import Gate
-from evictd_worker.tables import snapshots
-from evictd_worker.tables.backward import Arrival, Inbox, LookUp, Lookup, any_overflow, update_rows
 from evictd_worker.tables.base import TableGroup
 from evictd_worker.tables.config import Table, check_integer
-from evictd_worker.tables.index import ABSENT
-from evictd_worker.tables.inputs import Call, Feature, Input, integers
-from evictd_worker.tables.jit import Array
-from evictd_worker.tables.ledger import Batch, Ledger, SumOverBlocks
-from evictd_worker.tables.memory import trim_heap
-from evictd_worker.tables.optimizers import FusedOptimizer, Method, Rule, state_width
-from evictd_worker.tables.sealing import HEADER, check_same, seal, unseal
-from evictd_worker.tables.serving import Exporter
-from evictd_worker.tables.snapshots import Tensors
+from evictd_worker.tables.gradients.backward import Arrival, Inbox, LookUp, Lookup
+from evictd_worker.tables.gradients.sample_weights import Sensitivities
+from evictd_worker.tables.inputs import Input, Request, forms, integers
+from evictd_worker.tables.lifecycle import Lifecycle, SumOverBlocks
+from evictd_worker.tables.lookup.bags import sort_by_table
+from evictd_worker.tables.lookup.outputs import make_outputs
+from evictd_worker.tables.native.jit import Floats, Ints
+from evictd_worker.tables.native.memory import trim_heap
+from evictd_worker.tables.native.parts import Parts, by_table, one_part, sizes_of
+from evictd_worker.tables.optimizers import FusedOptimizer, Method
+from evictd_worker.tables.saving import snapshots
+from evictd_worker.tables.saving.checksums import HEADER, check_same, pack, unpack
+from evictd_worker.tables.saving.exports import Exporter
+from evictd_worker.tables.saving.snapshots import Tensors
+from evictd_worker.tables.storage import ABSENT
+from evictd_worker.tables.totals import instances
 
 _KIND = "checkpoint"
 _LARGE_EVICTION = 1 << 18
@@ -73,12 +79,10 @@ class DynamicTBE(TableGroup):
         self._start_empty()
 
     def _start_empty(self) -> None:
-        self._ledgers = {
-            name: Ledger(table, self._seed, state_width(self._method, table.dim))
-            for name, table in self._tables.items()
-        }
-        self._rows = {name: ledger.rows for name, ledger in self._ledgers.items()}
+        self._life = Lifecycle(list(self._tables.values()), self._seed, self._method)
+        self._store = self._life.store
         self._inbox, self._exporter = Inbox(), Exporter()
+        self._store.on_leave.append(self._exporter.note_leaving)
         self._gate: Gate | None = None
 
     # What the agent uses.
@@ -86,26 +90,25 @@ class DynamicTBE(TableGroup):
     @property
     def nbytes(self) -> int:
         """The bytes that count against the budget: weights, optimizer state, scores, index and sketches."""
-        counts = self.counts()
-        return sum(spec.fixed_bytes + counts[spec.name] * spec.row_bytes for spec in self.table_specs())
+        with self._guard.lock:
+            return int((self._life.fixed_bytes + self._store.counts * self._life.row_bytes).sum())
 
     def table_specs(self) -> list[TableSpec]:
-        return [ledger.spec for ledger in self._ledgers.values()]
+        return list(self._life.specs)
 
     def stats(self) -> dict[str, TableStats]:
-        return {name: ledger.stats() for name, ledger in self._ledgers.items()}
+        return dict(zip(self._tables, self._life.totals.stats(), strict=True))
 
     def miss_curves(self) -> dict[str, MissCurve]:
         with self._access():
-            curves = {name: own.tracker.take_curve(len(own.rows)) for name, own in self._ledgers.items()}
-        return {name: curve for name, curve in curves.items() if curve}
+            tables, steps, bands = self._life.tracker.take_curves()
+        curves = instances(MissCurve, steps.tolist(), bands[:, 0].tolist(), bands[:, 1].tolist())
+        return dict(zip(self._life.names[tables].tolist(), curves, strict=True))
 
     def score_quantiles(self) -> dict[str, list[float]]:
         with self._access():
-            scores = {
-                name: own.tracker.scores(own.rows.records, own.step) for name, own in self._ledgers.items()
-            }
-        return {name: quantiles for name, quantiles in scores.items() if quantiles}
+            tables, quantiles = self._life.policies.quantiles()
+        return dict(zip(self._life.names[tables].tolist(), quantiles.tolist(), strict=True))
 
     def set_gate(self, gate: Gate | None) -> None:
         self._gate = gate
@@ -115,14 +118,19 @@ class DynamicTBE(TableGroup):
 
         Pinned IDs, and tables that are not evictable, stay. It is safe between a forward and its backward.
         """
-        for name, count in keep.items():
-            check_integer(f"table {self._known(name)!r}", "the count to keep", count, 0)
+        counts = list(keep.values())
+        plain = keep.keys() <= self._numbers.keys() and set(map(type, counts)) <= {int}
+        if not (plain and min(counts, default=0) >= 0 and max(counts, default=0) < 2**63):
+            for name, count in keep.items():
+                self._number(name)
+                check_integer(f"table {name!r}", "the count to keep", count, 0)
+        tables = np.array([self._numbers[name] for name in keep], np.int64)
+        order = tables.argsort()  # Column blocks must meet in one order.
         with self._access():
-            named = ((name, ledger) for name, ledger in self._ledgers.items() if name in keep)
-            freed = {name: ledger.evict(int(keep[name]), self.sum_over_blocks) for name, ledger in named}
-        if any(count >= _LARGE_EVICTION for count in freed.values()):
+            freed = self._life.evict(tables[order], np.array(counts, np.int64)[order], self.sum_over_blocks)
+        if freed.sum() >= _LARGE_EVICTION:
             trim_heap()
-        return freed
+        return dict(zip(self._life.names[tables[order]].tolist(), freed.tolist(), strict=True))
 
     # Lookups.
 
@@ -131,64 +139,55 @@ class DynamicTBE(TableGroup):
 
         New rows count in `nbytes`, but their weights take no memory until something reads the table.
         """
-        _, call = self._router.by_name(inputs)
+        request = self._with_all_copies(forms.by_name(self.router, inputs)[1])
         with self._access():
-            self._take_step(call)
+            self._life.step(sort_by_table(request), float(self.clock()), self._ask_gate)
 
-    def _take_step(self, call: Call) -> dict[str, Batch]:
-        now = float(self.clock())
-        for ledger in self._ledgers.values():
-            ledger.tick(now)
-        parts: dict[str, list[Array]] = {}
-        for feature in call.features:
-            parts.setdefault(feature.table, []).append(feature.ids)
-
-        batches: dict[str, Batch] = {}
-        for name, ids in parts.items():
-            batches[name] = self._ledgers[name].look_up(ids[0] if len(ids) == 1 else np.concatenate(ids))
-        allowed = self._ask_gate({name: len(batch.wanted.ids) for name, batch in batches.items()})
-        for name, batch in batches.items():
-            ledger = self._ledgers[name]
-            ledger.admit(batch, allowed.get(name, 0))
-            ledger.tracker.note(batch.ids, batch.counts, batch.rows, ledger.rows.records)
-        return batches
-
-    def _ask_gate(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
-        wanted = {name: wanted[name] for name in self._tables if wanted.get(name)}
-        return self._gate.admit(wanted) if self._gate is not None and wanted else wanted
-
-    def _look_up(self, call: Call) -> Sequence[Tensor]:
+    def answer(self, request: Request) -> Sequence[Tensor]:
         if self.training:
-            lookup = Lookup.of(call, self._take_step(call))
-            found = lookup.rows()
-        else:
-            lookup, found = Lookup(call, {}, []), self._find(call)
-        if not (torch.is_grad_enabled() and call.features and (self.training or call.learned)):
-            return self._pool(call, found)
-        for feature, rows in zip(call.features, found, strict=True):
-            if feature.learned is not None:
-                lookup.sensitivities.append((feature, self._sensitivity(feature, rows)))
-        deliver = partial(self._inbox.put, apply=self._update)
-        pool = partial(self._pool, call, found)
-        inputs = self.optimizer.anchor, *call.learned
-        outputs: Sequence[Tensor] = LookUp.apply(lookup, pool, deliver, *inputs)  # type: ignore[no-untyped-call]
-        return outputs
+            request = self._with_all_copies(request)
+        life, store = self._life, self._store
+        with self._access():
+            bags = sort_by_table(request)
+            batch = life.step(bags, float(self.clock()), self._ask_gate) if self.training else None
+            rows = batch.rows_of_lookups() if batch else store.find(bags.tables, bags.ids)
+            pool = partial(make_outputs, store, request, bags, rows)
+            if not (torch.is_grad_enabled() and request.shapes and (batch or request.learned)):
+                return pool()
+            learning = (
+                Sensitivities(store, request, bags, rows, life.dims, life.means) if request.learned else None
+            )
+            deliver = partial(self._inbox.put, apply=self._update)
+            inputs = self.optimizer.anchor, *request.learned
+            outputs: Sequence[Tensor] = LookUp.apply(
+                Lookup(request, bags, batch, learning), pool, deliver, *inputs
+            )  # type: ignore[no-untyped-call]
+            return outputs
 
-    def _sensitivity(self, feature: Feature, rows: Array) -> Tensor:
-        """What each ID adds to its bag at a weight of 1. Kept, since its row may be gone by the backward."""
-        table, lengths = self._tables[feature.table], np.diff(feature.offsets)
-        shares = 1 / np.repeat(lengths, lengths) if table.pooling == "mean" else np.empty(0)
-        alone = Feature(table.name, feature.ids, np.empty(0, np.int64), shares.astype(np.float32), 0)
-        return self._pool(Call([alone], [(len(rows), table.dim)], [], []), [rows])[0]
+    def _with_all_copies(self, request: Request) -> Request:
+        """What this rank must look up in a training step, given its own request."""
+        return request
+
+    def _ask_gate(self, new: Parts) -> Ints | None:
+        if self._gate is None:
+            return None
+        names, counts = self._life.names[new["table"]].tolist(), sizes_of(new).tolist()
+        answer = self._gate.admit(dict(compress(zip(names, counts, strict=True), counts)))
+        allowed = list(map(answer.get, names, repeat(0)))
+        return None if allowed == counts else np.array(allowed, np.int64)
 
     def _update(self, arrivals: Sequence[Arrival]) -> None:
+        forwards = [arrival.bag_gradients() for arrival in arrivals]
         scaler = self.grad_scaler if self.grad_scaler and self.grad_scaler.is_enabled() else None
-        overflowed = scaler is not None and any_overflow(self._ledgers, arrivals, self.sum_over_blocks)
+        overflowed = scaler is not None and self._life.overflowed(forwards, self.sum_over_blocks)
         self.optimizer.note_update(overflowed=overflowed)
         if not overflowed:
-            rule = Rule(self._method, *self.optimizer.settings(), 1 / scaler.get_scale() if scaler else 1.0)
+            factor, settings = (
+                1 / scaler.get_scale() if scaler else 1.0,
+                self.optimizer.hyperparameters(self._method),
+            )
             with self._access():
-                update_rows(self._ledgers, arrivals, rule, self.sum_over_blocks)
+                self._life.update(forwards, factor, settings, self.sum_over_blocks)
 
     # Rows by ID.
 
@@ -197,36 +196,41 @@ class DynamicTBE(TableGroup):
 
         IDs without a row are passed over. A new row's score is 0.
         """
-        with self._access():
-            own, rows, values = self._scored_rows(table, ids, scores)
-            own[rows] = values
-            np.maximum.at(own, rows, values)
+        self._give_scores(*self._checked_scores(table, ids, scores), add=False)
 
     def add_scores(self, table: str, ids: Tensor, scores: Tensor) -> None:
         """Like `set_scores`, but add to the rows' scores, once for each time that an ID is given."""
-        with self._access(), np.errstate(over="ignore"):
-            own, rows, values = self._scored_rows(table, ids, scores)
-            np.add.at(own, rows, values)
-            own[rows] = np.nan_to_num(own[rows])
+        self._give_scores(*self._checked_scores(table, ids, scores), add=True)
 
-    def _scored_rows(self, table: str, ids: Tensor, scores: Tensor) -> tuple[Array, Array, Array]:
-        """All of a table's scores, the rows of those IDs that have one, and the scores given for them."""
-        ledger = self._ledgers[self._known(table)]
-        if ledger.table.policy != "score":
-            raise InputError(
-                f"table {table!r} has policy {ledger.table.policy!r}; giving scores needs 'score'"
+    def _checked_scores(self, table: str, ids: Tensor, scores: Tensor) -> tuple[Ints, Ints, Floats]:
+        number, definition = self._number(table), self._tables[table]
+        if definition.policy != "score":
+            raise InputError(f"table {table!r} has policy {definition.policy!r}; giving scores needs 'score'")
+        flat = integers("ids", ids)
+        values = snapshots.check_tensor(table, "scores", scores, snapshots.FLOATS, (len(flat),))
+        return np.full(len(flat), number), flat, values.float().numpy()
+
+    def _give_scores(self, tables: Ints, ids: Ints, scores: Floats, *, add: bool) -> None:
+        """Each ID comes with the number of its table."""
+        if len(wrong := tables[~np.isfinite(scores)]):
+            raise InputError(f"table {self._life.names[wrong[0]]!r}: scores must be finite")
+        parts, order = by_table(tables)
+        with self._access():
+            self._life.policies.give_scores(
+                parts, self._store.find(parts, ids[order]), scores[order], add=add
             )
-        rows = ledger.rows.find(integers("ids", ids))
-        values = snapshots.check_scores(ledger, scores, len(rows)).numpy()
-        return ledger.rows.records["score"], rows[rows != ABSENT], values[rows != ABSENT]
 
     def read(self, table: str, ids: Tensor | None = None) -> Tensors:
         """Copies of rows, all by default: "ids", "weights", "optimizer_state", "scores", "last_seen"."""
-        ledger = self._ledgers[self._known(table)]
+        store, number = self._store, self._number(table)
+        wanted = None if ids is None else integers("ids", ids)
         with self._access():
-            if ids is None:
-                return snapshots.read_rows(ledger, snapshots.rows_by_id(ledger))
-            return snapshots.read_rows(ledger, snapshots.find_all(ledger, integers("ids", ids)))
+            rows = (
+                snapshots.rows_by_id(store, number)
+                if wanted is None
+                else snapshots.find_all(store, number, wanted)
+            )
+            return snapshots.read_rows(store, number, rows, int(self._life.steps[number]))
 
     def insert(
         self,
@@ -241,19 +245,18 @@ class DynamicTBE(TableGroup):
 
         What is left out is as in a new row that was looked up once, just now.
         """
-        ledger = self._ledgers[self._known(table)]
+        life, number = self._life, self._number(table)
         given = dict(zip(snapshots.ROW_KEYS, (ids, weights, optimizer_state, scores, last_seen), strict=True))
         with self._access():
-            rows = snapshots.check_rows(ledger, given, ledger.step)
+            rows = snapshots.check_rows(self._store, number, given, int(life.steps[number]))
             wanted = rows["ids"].numpy()
-            admitted = ledger.rows.find(wanted) != ABSENT
-            new = np.flatnonzero(~admitted)
-            allowed = self._ask_gate({table: len(new)}).get(table, 0)
-            merits = rows["scores"].numpy()[new] if "scores" in rows else np.zeros(len(new))
-            admitted[new] = ledger.ration(wanted[new], merits, allowed)
-            if not admitted.all():
+            new = np.flatnonzero(self._store.find(one_part(number, len(wanted)), wanted) == ABSENT)
+            admitted, parts = np.ones(len(wanted), np.bool_), one_part(number, len(new))
+            if len(new) and (allowed := self._ask_gate(parts)) is not None:
+                merits = rows["scores"].numpy()[new] if "scores" in rows else np.zeros(len(new))
+                admitted[new] = life.ration(parts, wanted[new], merits, allowed)
                 rows = {key: value[torch.from_numpy(admitted)] for key, value in rows.items()}
-            snapshots.write_rows(ledger, rows)
+            snapshots.write_rows(life, number, rows)
             return torch.from_numpy(wanted[~admitted])
 
     # Checkpoints and exports.
@@ -261,17 +264,17 @@ class DynamicTBE(TableGroup):
     def snapshot(self, table: str) -> Tensors:
         """All that a table holds: what `read` gives, and "step", "clock_marks", "ghosts" and "sketch"."""
         with self._access():
-            return snapshots.take(self._ledgers[self._known(table)])
+            return snapshots.take(self._life, self._number(table))
 
     def restore(self, tables: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Replace the named tables with snapshots: all of them, or none if one is refused.
 
         Rows may be split or merged between snapshots. "clock_marks", "ghosts" and "sketch" may be left out.
         """
-        checked = {name: snapshots.check(self._ledgers[self._known(name)], tables[name]) for name in tables}
+        checked = {name: snapshots.check(self._store, self._number(name), tables[name]) for name in tables}
         with self._access():
             for name, snapshot in checked.items():
-                snapshots.restore(self._ledgers[name], snapshot)
+                snapshots.restore(self._life, self._numbers[name], snapshot)
 
     def export(self, *, full: bool = False) -> Tensors:
         """The rows changed and the IDs evicted since the last export, for `ServingTBE.apply_export`.
@@ -279,7 +282,7 @@ class DynamicTBE(TableGroup):
         The first export, and the first after a checkpoint was loaded, are full.
         """
         with self._access():
-            return self._exporter.export(self.name, self._rows, full=full)
+            return self._exporter.export(self.name, self._store, full=full)
 
     def _identity(self) -> dict[str, object]:
         """What a checkpoint must agree on, since its numbers would otherwise mean something else."""
@@ -297,8 +300,8 @@ class DynamicTBE(TableGroup):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         with self._access():
             tables = {name: self.snapshot(name) for name in self._tables}
-        sealed = seal(_KIND, {"identity": self._identity(), "seed": self._seed}, tables)
-        destination.update({prefix + key: value for key, value in sealed.items()})
+        packed = pack(_KIND, {"identity": self._identity(), "seed": self._seed}, tables)
+        destination.update({prefix + key: value for key, value in packed.items()})
 
     def _load_from_state_dict(
         self,
@@ -318,7 +321,7 @@ class DynamicTBE(TableGroup):
             missing_keys.append(prefix + HEADER)
 
     def _load(self, own: Mapping[str, object]) -> None:
-        facts, tables = unseal(_KIND, own)
+        facts, tables = unpack(_KIND, own)
         for what, value in self._identity().items():
             check_same(_KIND, what, facts["identity"].get(what), value)
         check_same(_KIND, "the seed", facts["seed"], self._seed)
@@ -333,7 +336,7 @@ class DynamicTBE(TableGroup):
             state = super().__getstate__() | {
                 "_snapshots": {name: self.snapshot(name) for name in self._tables}
             }
-        return {key: state[key] for key in state.keys() - {"_ledgers", "_inbox", "_exporter", "_gate"}}
+        return {key: state[key] for key in state.keys() - {"_life", "_inbox", "_exporter", "_gate"}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         tables = state.pop("_snapshots")

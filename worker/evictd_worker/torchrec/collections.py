@@ -7,7 +7,7 @@ changed: the kernel that serves them, the IDs on their way to row shards, and th
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from typing import Any
 
@@ -194,11 +194,14 @@ def _is_dynamic(group: Any) -> bool:
 def _scramble_keys(spans: Sequence[tuple[int, int]], _: torch.nn.Module, inputs: tuple[Any]) -> tuple[Any]:
     """Scramble the IDs of the keys in `spans`, and leave the caller's batch as it was."""
     features = copy.copy(inputs[0])
-    values = features.values().to(torch.int64, copy=True)
-    bounds = features.offset_per_key()
-    for first, end in spans:
-        span = slice(bounds[first], bounds[end])
-        values[span] = scramble(values[span])
+    values, chosen = features.values().long(), None
+    if sum(end - first for first, end in spans) < len(features.keys()):
+        # Slicing by `offset_per_key` would wait for a copy from the device.
+        places = torch.arange(len(values), device=values.device)
+        offsets, bags = features.offsets(), features.lengths_offset_per_key()
+        inside = [(offsets[bags[first]] <= places) & (places < offsets[bags[end]]) for first, end in spans]
+        chosen = reduce(torch.logical_or, inside)
+    values = scramble(values) if chosen is None else torch.where(chosen, scramble(values), values)
     features._values, features._jt_dict = values, None
     return (features,)
 

@@ -1,6 +1,6 @@
 """The static tables and the features of TorchRec's collections, for `estimate_footprint`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
@@ -10,15 +10,13 @@ from torchrec.modules.embedding_configs import DATA_TYPE_NUM_BITS
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from evictd_core.accounting import DEFAULT_CACHE_LOAD_FACTOR, KERNELS, Shard, StaticTable
+from evictd_worker.inventory import Inventory
 from evictd_worker.torchrec.settings import OPTIMIZERS, optimizer_type
-
-if TYPE_CHECKING:
-    from evictd_worker.estimates import Inventory
 
 _IN_MEMORY_KERNELS = (*KERNELS, "dense", "fused_triton")
 
 
-def add_collection(module: Any, found: "Inventory") -> bool:
+def add_collection(module: Any, found: Inventory) -> bool:
     """If `module` is one of TorchRec's collections, add what it holds, and say so."""
     if isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
         _add_sharded(module, found)
@@ -31,7 +29,7 @@ def add_collection(module: Any, found: "Inventory") -> bool:
     return True
 
 
-def _add_sharded(module: Any, found: "Inventory") -> None:
+def _add_sharded(module: Any, found: Inventory) -> None:
     job_ranks = dist.get_process_group_ranks(module._env.process_group)
     found.features.update(
         name for config in module._table_name_to_config.values() for name in config.feature_names
@@ -67,7 +65,7 @@ def _add_sharded(module: Any, found: "Inventory") -> None:
         found.tables.append(static)
 
 
-def _add_unsharded(configs: list[Any], modules: Any, found: "Inventory", *, pooled: bool) -> None:
+def _add_unsharded(configs: list[Any], modules: Any, found: Inventory, *, pooled: bool) -> None:
     for config in configs:
         weight = modules[config.name].weight
         kinds = map(optimizer_type_to_emb_opt_type, getattr(weight, "_optimizer_classes", []))

@@ -1,8 +1,10 @@
 """A `DynamicTBE` in the place of one of FBGEMM's kernels, between TorchRec's input and output distribution."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torchrec.distributed.embedding_kernel import BaseEmbedding
 from torchrec.distributed.embedding_lookup import GroupedEmbeddingsLookup, GroupedPooledEmbeddingsLookup
@@ -11,6 +13,9 @@ from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from evictd_worker.distributed.rows import recover_ids
 from evictd_worker.tables import DynamicTBE
+from evictd_worker.tables.inputs import Request, forms
+from evictd_worker.tables.native.jit import Floats, Ints
+from evictd_worker.torchrec.keyed import bags_of_keys
 
 
 class LearningRate(FusedOptimizer):  # type: ignore[misc]
@@ -48,18 +53,25 @@ class DynamicKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         output_type = (config.fused_params or {}).get("output_dtype")
         self._output_dtype = output_type.as_dtype() if output_type else torch.float32
 
-        # For each key of the input: its name in the TBE, and which of that table's local shards it asks for.
-        self._keys: list[tuple[str, int]] = []
-        self._widths: dict[str, list[int]] = {}
-        self._scored_keys: list[tuple[int, str, float | None]] = []
+        # For each key of the input: its number in `_features`, and which of the table's local shards it asks for.
+        self._keys: list[tuple[int, int]] = []
+        numbers: dict[str, int] = {}
+        self._widths: list[list[int]] = []
+        first_keys, scored = [], []
         for table in config.embedding_tables:
             for feature in table.feature_names:
-                widths = self._widths.setdefault(key := f"{feature}@{table.name}", [])
-                if not widths and feature in scores.get(table.name, ()):
-                    self._scored_keys.append((len(self._keys), table.name, scores[table.name][feature]))
-                self._keys.append((key, len(widths)))
-                widths.append(table.local_cols)
-        self._features = list(self._widths)
+                number = numbers.setdefault(f"{feature}@{table.name}", len(numbers))
+                if number == len(self._widths):
+                    self._widths.append([])
+                    first_keys.append(len(self._keys))
+                    if feature in scores.get(table.name, ()):
+                        scored.append((number, scores[table.name][feature]))
+                self._keys.append((number, len(self._widths[number])))
+                self._widths[number].append(table.local_cols)
+        self._features, self._first_keys = list(numbers), np.array(first_keys)
+        self._scored = np.array([number for number, _ in scored], np.int64)
+        self._scores = np.array([np.nan if score is None else score for _, score in scored], np.float32)
+        """What a lookup through each of `_scored` adds. NaN leaves it to the batch's weights."""
 
     @property
     def config(self) -> Any:
@@ -69,54 +81,52 @@ class DynamicKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
     def fused_optimizer(self) -> LearningRate:
         return self._optimizer
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Any) -> torch.Tensor:
-        ids = features.values()
-        if self._row_split:
-            ids = recover_ids(ids, *self._row_split)
-        weights = features.weights_or_none() if self._config.is_weighted else None
-        rows: torch.Tensor
-        if len(self._keys) == len(self._features) and not features.variable_stride_per_key():
-            rows = self.emb_module.jagged(
-                ids, features.offsets(), weights, features=self._features, pooled=self._pooled
-            )
+        """The batch comes to the host in one copy, and all that needs its values is done there."""
+        tbe, scoring = self.emb_module, self.training and len(self._scored) > 0
+        weights = features.weights_or_none()
+        if weights is not None and not self._config.is_weighted:
+            weights = weights.detach() if scoring else None
+        given = tbe.router, features.values(), features.offsets(), weights, self._features
+        one_output = len(self._keys) == len(self._features) and not features.variable_stride_per_key()
+        if one_output:
+            request = forms.jagged(*given, pooled=self._pooled)
         else:
-            rows = self._look_up_by_feature(features, ids, weights)
-        if self.training and self._scored_keys:
-            self._add_scores(features, ids)
-        return rows.to(features.device(), self._output_dtype)
+            request = forms.keyed(*given, *bags_of_keys(features, self._first_keys), pooled=self._pooled)
+        if self._row_split:
+            request.ids = recover_ids(torch.from_numpy(request.ids), *self._row_split).numpy()
+        scores = self._scores_of(request) if scoring else None
+        if not self._config.is_weighted:
+            request.drop_weights()
+        outputs = tbe.answer(request)
+        if scores:
+            tbe._give_scores(*scores, add=True)
+        return (outputs[0] if one_output else self._join(features, outputs)).to(self._output_dtype)
 
-    def _add_scores(self, features: Any, ids: torch.Tensor) -> None:
-        bounds, weights = features.offset_per_key(), features.weights_or_none()
-        for position, table, score in self._scored_keys:
-            span = slice(bounds[position], bounds[position + 1])
-            if score is None and weights is not None:
-                added = weights[span].detach()
-            else:
-                added = torch.full((span.stop - span.start,), 1.0 if score is None else float(score))
-            self.emb_module.add_scores(table, ids[span], added)
+    def _scores_of(self, request: Request) -> tuple[Ints, Ints, Floats]:
+        """The table, ID and score of each lookup that adds one."""
+        scored = request.features[self._scored]
+        counts = scored["count"]
+        items = np.arange(counts.sum()) + np.repeat(scored["first_id"] + counts - counts.cumsum(), counts)
+        scores = np.repeat(self._scores, counts)
+        given = request.weights[items] if len(request.weights) else np.float32(1)
+        return (
+            np.repeat(scored["table"], counts),
+            request.ids[items],
+            np.where(np.isnan(scores), given, scores),
+        )
 
-    def _look_up_by_feature(
-        self, features: Any, ids: torch.Tensor, weights: torch.Tensor | None
-    ) -> torch.Tensor:
+    def _join(self, features: Any, by_feature: Sequence[torch.Tensor]) -> torch.Tensor:
         """For a rank with several column shards of a table, and for batch sizes that differ by feature."""
-        bounds, bags = features.offset_per_key(), features.lengths_offset_per_key()
-        inputs: dict[str, Any] = {}
-        for position, (key, shard) in enumerate(self._keys):
-            if shard == 0:
-                span = slice(bounds[position], bounds[position + 1])
-                offsets = features.offsets()[bags[position] : bags[position + 1]] - span.start
-                bagged = (ids[span], offsets) if weights is None else (ids[span], offsets, weights[span])
-                inputs[key] = bagged if self._pooled else ids[span]
-        found = dict(zip(inputs, self.emb_module(inputs).values(), strict=True))
-        shards = {key: rows.split(self._widths[key], dim=1) for key, rows in found.items()}
-        outputs = [shards[key][shard] for key, shard in self._keys]
-
+        shards = list(map(torch.Tensor.split_with_sizes, by_feature, self._widths, repeat(1)))
+        outputs = [shards[number][shard] for number, shard in self._keys]
         if not self._pooled:
             return torch.cat(outputs)
         if not features.variable_stride_per_key():
             return torch.cat(outputs, dim=1)
-        by_sender = map(torch.split, outputs, features.stride_per_key_per_rank())
-        return torch.cat([rows.flatten() for sender in zip(*by_sender, strict=True) for rows in sender])
+        by_sender = map(torch.Tensor.split_with_sizes, outputs, features.stride_per_key_per_rank())
+        return torch.cat(list(map(torch.flatten, chain.from_iterable(zip(*by_sender, strict=True)))))
 
     # The rows are no parameters. The collection's store saves and loads them.
 

@@ -17,7 +17,7 @@ from evictd_core.errors import InputError
 PlanSource = str | PathLike[str] | Mapping[str, Any]
 
 
-class Plan:
+class PlanFile:
     """Where `evictd plan` put each table."""
 
     def __init__(self, source: PlanSource) -> None:

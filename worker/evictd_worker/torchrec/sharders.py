@@ -17,7 +17,7 @@ from evictd_worker.torchrec.collections import (
     ShardedDynamicEmbeddingBagCollection,
     ShardedDynamicEmbeddingCollection,
 )
-from evictd_worker.torchrec.plans import Plan, PlanSource
+from evictd_worker.torchrec.plans import PlanFile, PlanSource
 from evictd_worker.torchrec.settings import dynamic_table
 from evictd_worker.torchrec.store import CollectionStore
 
@@ -50,7 +50,7 @@ class _DynamicSharder:
             if name in self._chosen:
                 raise InputError(f"table {name!r} is given twice")
             self._chosen[name] = None if isinstance(table, str) else table
-        self._plan = None if plan is None else Plan(plan)
+        self._plan = None if plan is None else PlanFile(plan)
         for name in self._plan.dynamic_tables if self._plan else ():
             self._chosen.setdefault(name, None)
         self._tbe_options = {"seed": seed, "grad_scaler": grad_scaler}

@@ -1,6 +1,7 @@
 """One collection's dynamic tables, as the agent sees them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import torch
 
@@ -65,7 +66,7 @@ class CollectionStore(torch.nn.Module):
         return [spec for tbe in self._tbes for spec in tbe.table_specs()]
 
     def counts(self) -> dict[str, int]:
-        return {table: count for tbe in self._tbes for table, count in tbe.counts().items()}
+        return dict(chain.from_iterable(tbe.counts().items() for tbe in self._tbes))
 
     def stats(self) -> dict[str, TableStats]:
         return {table: stats for tbe in self._tbes for table, stats in tbe.stats().items()}
@@ -81,10 +82,11 @@ class CollectionStore(torch.nn.Module):
             tbe.set_gate(gate)
 
     def evict(self, keep: Mapping[str, int]) -> None:
-        named = {self.tbe_of(table) for table in keep}
+        for unknown in keep.keys() - self._by_table.keys():
+            self.tbe_of(unknown)
         for tbe in self._tbes:
-            if tbe in named:
-                tbe.evict({table: rows for table, rows in keep.items() if table in tbe.tables})
+            if named := keep.keys() & tbe.tables.keys():
+                tbe.evict({table: keep[table] for table in named})
 
 
 def _copy_ranks(tbe: DynamicTBE) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import TypedDict
 TRAINERS = 2
 
 
-class Plan(TypedDict):
+class Assignment(TypedDict):
     rank: int
     address: str
     rendezvous: str

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client.parser import text_string_to_metric_families
 
 from evictd.client import Client
-from evictd.trials.demo.messages import TRAINERS, Plan, Progress
+from evictd.trials.demo.messages import TRAINERS, Assignment, Progress
 from evictd.trials.demo.processes import Child, DemoError, children, wait_for_addresses
 from evictd.trials.events import EventFile
 from evictd.trials.timeline import Timeline
@@ -91,7 +91,7 @@ def train(
 ) -> Outcome:
     commands = {}
     for rank in range(TRAINERS):
-        plan = Plan(
+        assignment = Assignment(
             rank=rank,
             address=daemon.address,
             rendezvous=str(scratch / "rendezvous"),
@@ -101,7 +101,7 @@ def train(
             seed=seed,
             duration=duration,
         )
-        commands[f"trainer {rank}"] = ["evictd.trials.demo.trainer", json.dumps(plan)]
+        commands[f"trainer {rank}"] = ["evictd.trials.demo.trainer", json.dumps(assignment)]
     with Client(daemon.address, daemon.credentials) as client:
         follower = _Follower(daemon, client, watcher)
         with children(commands, scratch, daemon.environment) as trainers:

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from evictd.trials.demo.messages import TRAINERS, Plan, Progress, TableFigures
+from evictd.trials.demo.messages import TRAINERS, Assignment, Progress, TableFigures
 from evictd.trials.demo.model import BATCH_SIZE, LabelScale, make_tbe, predict
 from evictd.trials.events import EventFile, Events
 from evictd.trials.hashing import mix
@@ -42,11 +42,11 @@ def summed(tensor: Tensor) -> Tensor:
 
 
 class Trainer:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._rank, self._tables = plan, plan["rank"], plan["tables"]
-        self.tbe, self._twin = (make_tbe(self._tables, plan["seed"]) for _ in range(2))
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._rank, self._tables = assignment, assignment["rank"], assignment["tables"]
+        self.tbe, self._twin = (make_tbe(self._tables, assignment["seed"]) for _ in range(2))
         self._file = EventFile(
-            path=Path(plan["events_path"]), tables=tuple(self._tables), events=plan["events"]
+            path=Path(assignment["events_path"]), tables=tuple(self._tables), events=assignment["events"]
         )
         self._labels = LabelScale(float(next(self._file.batches(1)).labels[0]))
         self._events = 0
@@ -55,7 +55,7 @@ class Trainer:
         self._step_bytes: list[list[int]] = []
 
     def run(self, agent: Agent, stop: threading.Event) -> None:
-        started, duration = None, self._plan["duration"]
+        started, duration = None, self._assignment["duration"]
         for step, batch in enumerate(self._batches(), start=1):
             self._learn(batch)
             self._step_bytes.append(list(table_bytes(self.tbe).values()))
@@ -65,7 +65,9 @@ class Trainer:
             if duration is not None:
                 time.sleep(max(0, step * _PACED_STEP_SECONDS - elapsed))
             if step % _STEPS_BETWEEN_MESSAGES == 0:
-                fraction = self._events / self._plan["events"] if duration is None else elapsed / duration
+                fraction = (
+                    self._events / self._assignment["events"] if duration is None else elapsed / duration
+                )
                 fraction, stopping = summed(torch.tensor([fraction, stop.is_set()])).tolist()
                 if stopping or fraction >= TRAINERS:
                     break
@@ -77,7 +79,7 @@ class Trainer:
 
     def _batches(self) -> Iterator[Events]:
         yield from self._file.batches(BATCH_SIZE)
-        while self._plan["duration"] is not None:
+        while self._assignment["duration"] is not None:
             yield from self._file.batches(BATCH_SIZE)
 
     def _learn(self, batch: Events) -> None:
@@ -140,14 +142,16 @@ class Trainer:
 
 
 def main() -> None:
-    plan: Plan = json.loads(sys.argv[1])
+    assignment: Assignment = json.loads(sys.argv[1])
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
-    dist.init_process_group("gloo", f"file://{plan['rendezvous']}", rank=plan["rank"], world_size=TRAINERS)
-    trainer = Trainer(plan)
+    dist.init_process_group(
+        "gloo", f"file://{assignment['rendezvous']}", rank=assignment["rank"], world_size=TRAINERS
+    )
+    trainer = Trainer(assignment)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    with Agent([trainer.tbe], plan["address"]) as agent:
+    with Agent([trainer.tbe], assignment["address"]) as agent:
         trainer.run(agent, stop)
     dist.destroy_process_group()
 

@@ -1,0 +1,85 @@
+"""A call of a TBE, whatever form it came in: checked, flat and in host memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress, repeat
+from typing import Annotated, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evictd_worker.tables.native.jit import Array, Floats, Ints, record
+
+NONE = -1
+
+FEATURE = record(
+    table=int,
+    slot=int,
+    first_id=int,
+    count=int,
+    first_offset=int,  # NONE if each ID is a bag of its own. Offsets count from the first, whatever its value.
+    bags=int,
+    first_weight=int,  # NONE if there are no weights.
+    learned=int,  # 1 if the weights need a gradient.
+    output=int,  # NONE if the IDs are another replica's.
+    first_row=int,
+    first_column=int,
+)
+"""The IDs of one feature for one table: where they are in a request's arrays, and where their rows go."""
+Features: TypeAlias = Annotated[Array, FEATURE]
+
+
+class Places(NamedTuple):
+    """For each feature, where its bags' vectors are: its outputs, or their gradients."""
+
+    addresses: Ints
+    """That of the first bag, or 0 if there is none."""
+    strides: Ints
+    memory: object
+    """Keeps them alive."""
+
+
+@dataclass
+class Request:
+    features: Features
+    ids: Ints
+    offsets: Ints
+    weights: Floats
+    """These three may be the caller's own memory, so they are read only until the call returns."""
+    shapes: list[tuple[int, ...]]
+    devices: list[torch.device]
+    """Of each output."""
+    learned: list[Tensor] = field(default_factory=list)
+    """The caller's per-sample weights that need a gradient."""
+    learned_starts: list[int] = field(default_factory=list)
+    """Where each of those begins in `weights`."""
+
+    def drop_weights(self) -> None:
+        self.features["first_weight"], self.features["learned"] = NONE, 0
+        self.weights, self.learned, self.learned_starts = self.weights[:0], [], []
+
+    def places(self, addresses: Ints, strides: Ints, memory: object) -> Places:
+        """Given the address of each output, or 0, and the bytes from one of its rows to the next."""
+        features = self.features
+        outputs = features["output"]
+        starts, strides = addresses[outputs], strides[outputs]
+        within = features["first_row"] * strides + 4 * features["first_column"]
+        return Places((starts + within) * ((outputs != NONE) & (starts != 0)), strides, memory)
+
+    def own_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:
+        """Given, in host memory, the gradients of those outputs that have one."""
+        widths = [shape[-1] for shape in compress(self.shapes, arrived)]
+        matrices = list(map(Tensor.resolve_neg, map(Tensor.reshape, gradients, repeat(-1), widths)))
+        if strided := [k for k, (_, stride) in enumerate(map(Tensor.stride, matrices)) if stride != 1]:
+            for k, copy in zip(strided, map(Tensor.contiguous, [matrices[k] for k in strided]), strict=True):
+                matrices[k] = copy
+        addresses, strides = np.zeros((2, len(arrived)), np.int64)
+        which = np.flatnonzero(arrived)
+        addresses[which] = list(map(Tensor.data_ptr, matrices))
+        strides[which] = list(map(Tensor.stride, matrices, repeat(0)))
+        return self.places(addresses, 4 * strides, matrices)
+
+    def all_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:
+        """The same, with those of the features that have their outputs on other ranks."""
+        return self.own_gradients(gradients, arrived)

@@ -1,0 +1,225 @@
+"""The life of a TBE's rows in training: looked up, admitted, trained and evicted.
+
+Each method serves all tables in a fixed number of calls. It decides what happens to rows, and the store does it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakSet
+
+import numpy as np
+
+from evictd_core.tables import TableSpec
+from evictd_worker.tables.config import Table
+from evictd_worker.tables.eviction import selection
+from evictd_worker.tables.eviction.expiry import Expiry
+from evictd_worker.tables.eviction.ghosts import Ghosts
+from evictd_worker.tables.eviction.pins import Pins
+from evictd_worker.tables.eviction.policies import BY_NORM, Policies
+from evictd_worker.tables.gradients import sums
+from evictd_worker.tables.lookup.admission import Admission
+from evictd_worker.tables.lookup.bags import Bags
+from evictd_worker.tables.lookup.distinct import Batch, Distinct, Misses, misses
+from evictd_worker.tables.lookup.tracking import Tracker
+from evictd_worker.tables.native import threads
+from evictd_worker.tables.native.jit import Array, Flags, Floats, Ints
+from evictd_worker.tables.native.parts import Parts, indices_of, sizes_of, where
+from evictd_worker.tables.native.threads import ID_WORK
+from evictd_worker.tables.optimizers import Hyperparameters, Method, RowGradients, state_width
+from evictd_worker.tables.storage import ABSENT, RowStore, Selection
+from evictd_worker.tables.totals import Totals
+
+SumOverBlocks = Callable[[dict[str, Array]], None]
+"""Adds to each table's float32 array, in place, the arrays of the ranks that hold its other columns."""
+AskGate = Callable[[Parts], Ints | None]
+"""Given parts of new IDs, how many of each may have rows, or None if all may."""
+
+
+class Lifecycle:
+    def __init__(self, tables: Sequence[Table], seed: int, method: Method) -> None:
+        self.store = store = RowStore(tables, seed, [state_width(method, table.dim) for table in tables])
+        self.steps = np.zeros(len(tables), np.int64)
+        self.admission, self.expiry = Admission(tables, seed), Expiry(tables)
+        self.policies, self._pins = Policies(tables, store, self.steps), Pins(tables, store)
+        self.ghosts, self.totals = Ghosts(len(tables)), Totals(len(tables))
+        self.tracker = Tracker(store, self.policies.formulas)
+        self._in_flight: WeakSet[Batch] = WeakSet()
+
+        self.names = np.array([table.name for table in tables], object)
+        self.dims = np.array([table.dim for table in tables], np.int64)
+        self.means = np.array([table.pooling == "mean" for table in tables], np.bool_)
+        self._evictable = np.array([table.evictable for table in tables], np.bool_)
+        self._has_blocks = np.array([bool(table.columns) for table in tables], np.bool_)
+        self.row_bytes = store.row_bytes + Ghosts.ROW_BYTES + Tracker.ROW_BYTES
+        self.fixed_bytes = self.admission.nbytes + self._pins.nbytes + Tracker.FIXED_BYTES
+        sizes = zip(tables, self.row_bytes.tolist(), self.fixed_bytes.tolist(), strict=True)
+        self.specs: list[TableSpec] = [
+            table.spec(row_bytes=row, fixed_bytes=fixed) for table, row, fixed in sizes
+        ]
+
+    # A training forward.
+
+    def step(self, bags: Bags, now: float, ask_gate: AskGate) -> Batch:
+        """Drop the rows whose time is up, find and score the bags' IDs, and give rows to those that get in."""
+        self.steps += 1
+        if self.expiry:
+            self._expire(now)
+        batch = self._look_up(bags.tables, bags.ids)
+        new = misses(batch.found, batch.rows, self.totals.lookups, self.totals.misses)
+        if not self.admission.takes_all:
+            passed = self.admission.judge(new.parts, new.ids, new.counts, self.steps)
+            new = new.where(passed | self._pins.among(new.parts, new.ids))
+        if len(new.ids) and (allowed := ask_gate(new.parts)) is not None:
+            new = new.where(self.ration(new.parts, new.ids, new.counts, allowed))
+        if len(new.ids):
+            self._admit(batch, new)
+        self.tracker.note(batch)
+        return batch
+
+    def ration(self, parts: Parts, ids: Ints, merits: Array, allowed: Ints) -> Flags:
+        """Flag the best `allowed` of each part's new IDs, pinned ones first, and count the others as turned away."""
+        refused = np.maximum(sizes_of(parts) - np.maximum(allowed, 0), 0)
+        self.totals.turned_away[parts["table"]] += refused
+        merits = merits.astype(np.float32)
+        if self._pins:
+            merits[self._pins.among(parts, ids)] = np.inf
+        return ~selection.lowest(parts, merits, ids, refused)
+
+    def _look_up(self, parts: Parts, ids: Ints) -> Batch:
+        found = Distinct.room_for(parts, len(ids))
+        prepare = partial(self.store.prepare_to_find, parts, len(ids))
+        threads.both(partial(found.number, parts, ids), prepare, parts, work=len(ids) * ID_WORK)
+        batch = Batch(found, self.store.find(found.parts, found.ids))
+        self.policies.note_lookups(found.parts, batch.rows, found.counts)
+        self._in_flight.add(batch)
+        return batch
+
+    def _admit(self, batch: Batch, new: Misses) -> None:
+        self.ghosts.fit(new.parts, self.store.counts[new.parts["table"]], +1)
+        rows, remembered = self.store.add(new.parts, new.ids), np.empty(len(new.ids), np.float32)
+        self.ghosts.recall(new.parts, new.ids, remembered, self.totals.returns)
+        self.policies.note_new(new.parts, rows, new.counts, remembered)
+        batch.rows[new.places] = rows
+
+    # A backward pass.
+
+    def overflowed(
+        self, forwards: Sequence[sums.BagGradients], sum_over_blocks: SumOverBlocks | None
+    ) -> bool:
+        """Whether a gradient is not finite, here or in another block of columns."""
+        overflowed = not all(forward.all_finite(self.dims) for forward in forwards)
+        names = self.names[self._has_blocks].tolist()
+        if not (sum_over_blocks and names):
+            return overflowed
+        votes = np.full((len(names), 1), overflowed, np.float32)
+        sum_over_blocks(dict(zip(names, votes, strict=True)))
+        return bool(votes.any())
+
+    def update(
+        self,
+        forwards: Sequence[sums.BagGradients],
+        factor: float,
+        settings: Hyperparameters,
+        sum_over_blocks: SumOverBlocks | None,
+    ) -> None:
+        """Apply the gradients of one backward pass, multiplied by `factor`."""
+        gradients = sums.by_row(forwards, self.means, factor)
+        if sum_over_blocks and settings.method == "rowwise_adagrad":
+            gradients = self._with_whole_rows(gradients, sum_over_blocks)
+        self.store.update(gradients, settings, self.steps)
+
+    def _with_whole_rows(self, gradients: RowGradients, sum_over_blocks: SumOverBlocks) -> RowGradients:
+        parts = gradients.parts
+        shared, sizes = self._has_blocks[parts["table"]], sizes_of(parts)
+        if not shared.any():
+            return gradients
+        # Each table's array has its rows' sums of squares, and then the number of columns summed over.
+        squares, rows, ends = sums.squares(gradients, self.dims), indices_of(parts), (sizes + 1).cumsum()
+        message = np.insert(squares[rows], sizes.cumsum(), self.dims[parts["table"]])
+        self._sum(sum_over_blocks, parts["table"][shared], message, (ends - sizes - 1)[shared], ends[shared])
+        squares[rows] = np.delete(message, ends - 1) / np.repeat(message[ends - 1], sizes)
+        return gradients._replace(mean_squares=squares)
+
+    def _sum(
+        self, sum_over_blocks: SumOverBlocks, tables: Ints, values: Floats, starts: Ints, stops: Ints
+    ) -> None:
+        arrays = [values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        sum_over_blocks(dict(zip(self.names[tables].tolist(), arrays, strict=True)))
+
+    # Eviction.
+
+    def evict(self, tables: Ints, keep: Ints, sum_over_blocks: SumOverBlocks | None) -> Ints:
+        """Trim tables to `keep` rows, or as near as pinned rows allow. Returns the rows that each lost."""
+        if self._pins:
+            keep = np.maximum(keep, sizes_of(self._pins.rows(tables)[0]))
+        freed: Ints = np.maximum(self.store.counts[tables] - keep, 0) * self._evictable[tables]
+        if len(losing := freed.nonzero()[0]):
+            self._remove(self._victims(tables[losing], freed[losing], sum_over_blocks))
+        return freed
+
+    def clear(self, table: int) -> None:
+        self.store.clear(table)
+        self._follow_rows(np.array([table]))
+
+    def _victims(self, tables: Ints, counts: Ints, sum_over_blocks: SumOverBlocks | None) -> Selection:
+        parts, count = self.store.all_rows(tables)
+        values = self.policies.worth(parts, count)
+        if len(by_norm := parts[self.policies.formulas[tables] == BY_NORM]):
+            if sum_over_blocks and len(shared := by_norm[self._has_blocks[by_norm["table"]]]):
+                self._sum_norms(shared, values, sum_over_blocks)
+            np.nan_to_num(values, copy=False, nan=-1, posinf=-1)  # A row that has diverged goes first.
+        if self._pins:
+            values[self._pinned_items(parts)] = np.inf
+        parts, rows, values = selection.shortlist(parts, values, counts)
+        listed = self.store.select(parts, rows)
+        parts, indices = where(parts, selection.lowest(parts, values, listed.ids, counts))
+        return self.store.select(parts, rows.take(indices))
+
+    def _sum_norms(self, parts: Parts, values: Floats, sum_over_blocks: SumOverBlocks) -> None:
+        """Blocks may keep their rows in different orders, so norms travel in the order of their IDs."""
+        dense, items = self.store.all_rows(parts["table"])[0], indices_of(parts)
+        starts = np.repeat(parts["start"], sizes_of(parts))
+        items = items[np.lexsort((self.store.select(dense, items - starts).ids, starts))]
+        self._sum(sum_over_blocks, parts["table"], (whole := values[items]), dense["start"], dense["stop"])
+        values[items] = whole
+
+    def _expire(self, now: float) -> None:
+        tables, limits = self.expiry.due(self.steps, now)
+        if len(tables):
+            everything, count = self.store.all_rows(tables)
+            expired = self.policies.older_than(everything, count, limits)
+            if self._pins:
+                expired[self._pinned_items(everything)] = False
+            parts, items = where(everything, expired)
+            if len(items):
+                self._remove(
+                    self.store.select(parts, items - np.repeat(everything["start"], sizes_of(parts)))
+                )
+
+    def _pinned_items(self, everything: Parts) -> Ints:
+        """Where the pinned rows are in parts from `all_rows`."""
+        parts, rows = self._pins.rows(everything["table"])
+        rows += np.repeat(everything["start"], sizes_of(parts))
+        return rows
+
+    def _remove(self, leaving: Selection) -> None:
+        parts, tables = leaving.parts, leaving.parts["table"]
+        self.ghosts.fit(parts, self.store.counts[tables], -1)
+
+        def remember() -> None:
+            self.ghosts.remember(parts, leaving.ids, leaving.scores)
+            self.totals.note_evicted(leaving, self.steps)
+
+        threads.both(partial(self.store.remove, leaving), remember, parts, work=len(leaving.ids) * ID_WORK)
+        self._follow_rows(tables)
+
+    def _follow_rows(self, tables: Ints) -> None:
+        """Point gradients in flight at the rows that their IDs have now, before any evicted ID can return."""
+        if not self._in_flight:
+            return
+        changed = np.zeros(len(self.steps), np.bool_)
+        changed[tables] = True
+        for batch in self._in_flight:
+            parts = batch.found.parts
+            rows = self.store.find(parts[changed[parts["table"]]], batch.found.ids, batch.rows.copy())
+            batch.rows = np.where(batch.rows == ABSENT, ABSENT, rows)

@@ -1,0 +1,88 @@
+"""A request's lookups, sorted by table."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from evictd_worker.tables.inputs.request import NONE, Features, Request
+from evictd_worker.tables.native.jit import Floats, Ints, kernel
+from evictd_worker.tables.native.parts import PART, Parts, set_part
+from evictd_worker.tables.native.primitives import address, copy_bytes, elements
+
+
+class Bags(NamedTuple):
+    """Copies, so the caller may reuse its tensors before the backward. A table's features keep their order."""
+
+    tables: Parts
+    """Each table's part of `ids` and `scales`."""
+    features: Parts
+    """Each feature's part of the bags, numbered as in the request."""
+    ids: Ints
+    bounds: Ints
+    """Bag i has the IDs from `bounds[i]` to `bounds[i + 1]`."""
+    scales: Floats
+    """Empty if no feature has weights."""
+
+
+def sort_by_table(request: Request) -> Bags:
+    features = request.features
+    count, bags = _totals(features)
+    own = Bags(
+        np.empty(len(features), PART),
+        np.empty(len(features), PART),
+        np.empty(count, np.int64),
+        np.empty(bags + 1, np.int64),
+        np.empty(count if len(request.weights) else 0, np.float32),
+    )
+    order = features["table"].argsort(kind="stable")
+    tables = _sort(features, order, request.ids, request.offsets, request.weights, *own)
+    return Bags(own.tables[:tables], *own[1:])
+
+
+@kernel
+def _totals(features: Features) -> tuple[int, int]:
+    count = bags = 0
+    for feature in features:
+        count, bags = count + feature.count, bags + feature.bags
+    return count, bags
+
+
+@kernel
+def _sort(
+    features: Features,
+    order: Ints,
+    given_ids: Ints,
+    offsets: Ints,
+    weights: Floats,
+    by_table: Parts,
+    by_feature: Parts,
+    ids: Ints,
+    bounds: Ints,
+    scales: Floats,
+) -> int:
+    tables = start = bag = 0
+    for k in range(len(order)):
+        feature = features[order[k]]
+        count, first_offset, first_weight = feature.count, feature.first_offset, feature.first_weight
+        if not tables or by_table[tables - 1].table != feature.table:
+            set_part(by_table[tables], feature.table, start, start, tables)
+            tables += 1
+        by_table[tables - 1].stop += count
+        set_part(by_feature[k], feature.table, bag, bag + feature.bags, order[k])
+
+        copy_bytes(address(ids, start), address(given_ids, feature.first_id), 8 * count)
+        if first_offset == NONE:
+            for i in range(count):
+                elements(bounds)[bag + i] = start + i
+        elif feature.bags:
+            shift = start - offsets[first_offset]
+            for i in range(feature.bags):
+                elements(bounds)[bag + i] = elements(offsets)[first_offset + i] + shift
+        if first_weight != NONE:
+            copy_bytes(address(scales, start), address(weights, first_weight), 4 * count)
+        elif len(scales):
+            for i in range(count):
+                elements(scales)[start + i] = 1
+        start, bag = start + count, bag + feature.bags
+    bounds[bag] = start
+    return tables

@@ -1,0 +1,33 @@
+"""How rows are stored. The rest of evictd knows only the names below.
+
+`RowStore` is the interface. Kernels that rank or score rows are given `store.handles`, and reach a row's record through
+the functions listed here.
+"""
+
+from evictd_worker.tables.storage.layout import (
+    ABSENT,
+    Handles,
+    age_of,
+    prefetch_record,
+    records_of,
+    row_count,
+    score_of,
+    set_score,
+    set_seen,
+)
+from evictd_worker.tables.storage.store import Chunk, RowStore, Selection
+
+__all__ = [
+    "ABSENT",
+    "Chunk",
+    "Handles",
+    "RowStore",
+    "Selection",
+    "age_of",
+    "prefetch_record",
+    "records_of",
+    "row_count",
+    "score_of",
+    "set_score",
+    "set_seen",
+]

@@ -1,0 +1,101 @@
+"""Where each byte of a row is. Nothing else knows.
+
+A table's rows fill the positions from 0 up, so what is evicted frees whole pages. A row has an entry in four regions:
+
+    records   its ID, the step of its last lookup, and its score
+    blocks    its weights, padded to 32 bits, and then its optimizer state
+    index     a slot in the hash table from ID to row
+    marks     a byte that says whether it was exported, and has changed since; from the first export on
+"""
+
+from typing import Annotated, TypeAlias
+
+import numpy as np
+
+from evictd_worker.tables.native.jit import Array, Scalar, inline, record
+from evictd_worker.tables.native.memory import HASH_ROW_BYTES, REGION
+from evictd_worker.tables.native.primitives import choose, prefetch, record_at
+
+ABSENT = -1
+"""The row of an ID that has none."""
+MAX_ROWS = 2**31 - 1
+
+RECORD = record(id=np.int64, seen=np.uint32, score=np.float32)
+"""`seen` is a step modulo 2^32. `score` counts lookups, unless the trainer sets it."""
+RECORD_BYTES = RECORD.itemsize
+
+EXPORTED, UNCHANGED = 1, 2
+"""The bits of a mark."""
+
+BOOKKEEPING_BYTES = RECORD_BYTES + HASH_ROW_BYTES + 1
+"""What a row takes besides its block."""
+
+HANDLE = record(
+    count=int,
+    indexed=int,  # Rows from here on wait to be entered in the index.
+    filled=int,  # Blocks from here on are blank, so bookkeeping alone touches none of their pages.
+    marked=np.bool_,
+    mean=np.bool_,
+    dtype=int,
+    dim=int,
+    state_offset=int,
+    block_bytes=int,
+    records=REGION,
+    blocks=REGION,
+    index=REGION,
+    marks=REGION,
+    init_salt=int,
+    column_salts=int,  # The address of a uint32 for each column.
+    init_middle=np.float32,
+    init_unit=np.float32,
+    rounding_salt=int,
+)
+"""All that a kernel needs to know of one table."""
+Handles: TypeAlias = Annotated[Array, HANDLE]
+REGIONS = ("records", "blocks", "index", "marks")
+
+
+def state_offset(dim: int, weight_bytes: int) -> int:
+    return -(-dim * weight_bytes // 4) * 4
+
+
+@inline
+def row_count(handle: Scalar) -> Scalar:
+    return handle.count
+
+
+@inline
+def records_of(handle: Scalar) -> Scalar:
+    """What the functions below take as `records`. It holds until rows are added or removed."""
+    return handle.records.address
+
+
+@inline
+def record_of(records: Scalar, row: Scalar) -> Scalar:
+    return record_at(records + RECORD_BYTES * row, RECORD)
+
+
+@inline
+def prefetch_record(handle: Scalar, row: Scalar) -> None:
+    prefetch(handle.records.address + RECORD_BYTES * choose(row == ABSENT, 0, row))
+
+
+@inline
+def age_of(records: Scalar, row: Scalar, step: Scalar) -> Scalar:
+    """The steps since a row's last lookup."""
+    return np.uint32(step - record_of(records, row).seen)
+
+
+@inline
+def score_of(records: Scalar, row: Scalar) -> Scalar:
+    return record_of(records, row).score
+
+
+@inline
+def set_seen(records: Scalar, row: Scalar, step: Scalar) -> None:
+    record_of(records, row).seen = step
+
+
+@inline
+def set_score(records: Scalar, row: Scalar, score: Scalar) -> None:
+    record_of(records, row).score = score

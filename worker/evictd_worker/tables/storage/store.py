@@ -1,0 +1,235 @@
+"""The one owner of a TBE's rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evictd_worker.tables.config import DTYPES, Table
+from evictd_worker.tables.native import memory, threads
+from evictd_worker.tables.native.jit import Array, Flags, Floats, Ints, compile_kernels
+from evictd_worker.tables.native.parts import Parts, one_part, parts_of, sizes_of
+from evictd_worker.tables.native.threads import ID_WORK
+from evictd_worker.tables.optimizers import METHODS, Hyperparameters, RowGradients
+from evictd_worker.tables.storage import index, layout, weights
+from evictd_worker.tables.storage import rows as row_kernels
+from evictd_worker.tables.storage.layout import ABSENT, EXPORTED, HANDLE, MAX_ROWS, RECORD, UNCHANGED
+
+CHUNK_BYTES = 4 << 20
+
+
+class Selection(NamedTuple):
+    """Some rows of some tables, and what their records say."""
+
+    parts: Parts
+    rows: Ints
+    ids: Ints
+    scores: Floats
+    seen: Ints
+    """The step of each row's last lookup, modulo 2^32."""
+    exported: Flags
+
+
+class Chunk(NamedTuple):
+    """Whole rows of one table, outside the store. A field that is None is written as zeros."""
+
+    ids: Ints
+    weights: Tensor
+    state: Tensor | None = None
+    scores: Floats | None = None
+    seen: Ints | None = None
+
+
+class RowStore:
+    """Finds, adds, removes, pools and updates rows in host memory. It has no opinion on which.
+
+    Tables are known by their numbers, and a row by its position, which holds until the next `remove` or `clear`.
+    A method that takes `parts` serves all those tables in a fixed number of calls.
+    """
+
+    def __init__(self, tables: Sequence[Table], seed: int, state_widths: Sequence[int]) -> None:
+        compile_kernels()
+        self.tables, self.state_widths = tables, state_widths
+        self.on_leave: list[Callable[[Selection], None]] = []
+        """Each is told of the rows that `remove` is about to drop, while `read` still gives them."""
+        self.handles = np.zeros(len(tables), HANDLE)
+        self._column_salts = [
+            (np.array(table.columns or range(table.dim), np.uint64) * np.uint64(0x9E3779B9)).astype(np.uint32)
+            for table in tables
+        ]
+        for own, table, width, salts in zip(
+            self.handles, tables, state_widths, self._column_salts, strict=True
+        ):
+            least, most = table.init_range
+            own["dim"], own["dtype"], own["mean"] = (
+                table.dim,
+                DTYPES.index(table.dtype),
+                table.pooling == "mean",
+            )
+            own["state_offset"] = layout.state_offset(table.dim, table.dtype.itemsize)
+            own["block_bytes"] = own["state_offset"] + 4 * width
+            own["init_middle"], own["init_unit"] = (least + most) / 2, (most - least) / 2**32
+            own["init_salt"], own["rounding_salt"] = table.salt(seed, "weights"), table.salt(seed, "rounding")
+            own["column_salts"] = salts.ctypes.data
+        for name in layout.REGIONS:
+            memory.own_regions(self, self.handles[name], huge_pages_from=12 if name == "blocks" else 2)
+
+        self.counts: Ints = self.handles["count"]
+        """The rows in each table, always up to date."""
+        self.row_bytes: Ints = self.handles["block_bytes"] + layout.BOOKKEEPING_BYTES
+        self._filled: Ints = self.handles["filled"]
+        dims = [table.dim for table in tables] or [0]
+        self._mean_dim, self._scratch = sum(dims) // len(dims), 2 * max(dims) + 16
+
+    def all_rows(self, tables: Ints) -> tuple[Parts, int]:
+        """Parts with an item for each row of these tables, in order, and the number of items."""
+        return parts_of(tables, self.counts[tables])
+
+    def find(self, parts: Parts, ids: Ints, out: Ints | None = None) -> Ints:
+        """The row of each ID, or `ABSENT`."""
+        rows = np.empty(len(ids), np.int64) if out is None else out
+        self.prepare_to_find(parts, len(ids))
+        threads.share(index.find, parts, self.handles, ids, rows, work=len(ids) * ID_WORK)
+        return rows
+
+    def prepare_to_find(self, parts: Parts, ids: int) -> None:
+        """Do now what `find` would have to do first, so that it can overlap other work."""
+        threads.share(index.catch_up, parts, self.handles, work=ids * ID_WORK // 2, whole=True)
+
+    def add(self, parts: Parts, ids: Ints) -> Ints:
+        """Give rows to distinct IDs that have none. The caller sets their steps and scores."""
+        rows = np.empty(len(ids), np.int64)
+        if (failed := row_kernels.add(parts, self.handles, ids, rows)) != row_kernels.ALL_ADDED:
+            table = parts["table"][failed]
+            name, count = self.tables[table].name, self.counts[table] + sizes_of(parts)[failed]
+            if count > MAX_ROWS:
+                raise OverflowError(f"table {name!r} is limited to {MAX_ROWS} rows on one rank")
+            raise MemoryError(f"the system refused table {name!r} the memory for {count} rows")
+        return rows
+
+    def select(self, parts: Parts, rows: Ints) -> Selection:
+        count = len(rows)
+        fields = [np.empty(count, dtype) for dtype in (np.int64, np.float32, np.int64, np.bool_)]
+        threads.share(row_kernels.describe, parts, self.handles, rows, *fields, work=count * 4)
+        return Selection(parts, rows, *fields)
+
+    def remove(self, leaving: Selection) -> None:
+        """Drop rows, which rise within each part, and give their memory back. Other rows may move."""
+        parts, rows = leaving.parts, leaving.rows
+        for hook in self.on_leave:
+            hook(leaving)
+        tables = parts["table"]
+        self._fill(tables[self._filled[tables] > 0])  # A table is moved with all its weights, or with none.
+        self.prepare_to_find(parts, len(rows))
+        arguments = self.handles, rows, leaving.ids, np.empty(len(rows), np.int64)
+        threads.share(row_kernels.remove, parts, *arguments, work=2 * len(rows) * ID_WORK, whole=True)
+
+    def clear(self, table: int) -> None:
+        """Forget a table's rows, and that it was ever exported. `on_leave` is not told."""
+        own = self.handles[table : table + 1]
+        own["count"] = own["indexed"] = own["filled"] = own["marked"] = 0
+        for name in layout.REGIONS:
+            memory.unmap(own[name])
+
+    def pool(
+        self, bags: Parts, bounds: Ints, rows: Ints, scales: Floats, targets: Ints, strides: Ints
+    ) -> None:
+        """Write each bag's sum or mean, where bag i has the `rows` from `bounds[i]` to `bounds[i + 1]`.
+
+        `scales` has a factor for each row, or is empty. Part k's bags go to the address `targets[k]`, `strides[k]`
+        bytes apart, or nowhere if that is 0.
+        """
+        self._fill(np.flatnonzero(self._filled != self.counts), among=bags)
+        arguments = self.handles, bounds, rows, scales, targets, strides
+        threads.share(weights.pool, bags, *arguments, work=len(rows) * self._mean_dim, scratch=self._scratch)
+
+    def update(self, gradients: RowGradients, settings: Hyperparameters, steps: Ints) -> None:
+        """Take an optimizer's step on rows that were pooled. `steps` has each table's, and seeds the rounding."""
+        method, *numbers = settings
+        arguments = self.handles, steps, *gradients[1:], METHODS.index(method), *numbers
+        work = len(gradients.rows) * self._mean_dim
+        threads.share(weights.update, gradients.parts, *arguments, work=work, scratch=self._scratch)
+
+    def norms(self, parts: Parts, squares: Floats) -> None:
+        """Write each row's squared L2 norm, for parts from `all_rows`."""
+        self._fill(parts["table"])
+        work = len(squares) * self._mean_dim
+        threads.share(weights.norms, parts, self.handles, squares, work=work, scratch=self._scratch)
+
+    # One table at a time.
+
+    def ids(self, table: int) -> Ints:
+        """The ID of each row."""
+        return self._region(table, "records", RECORD)["id"].copy()
+
+    def read(self, table: int, rows: Ints) -> Iterator[Chunk]:
+        """Copies of rows, in chunks of about `CHUNK_BYTES`. The table must not change meanwhile."""
+        self._fill(np.array([table]))
+        for span in self._spans(table, len(rows)):
+            records, own = (
+                self._region(table, "records", RECORD).take(rows[span]),
+                torch.from_numpy(rows[span]),
+            )
+            values, state = (block[own] for block in self._blocks(table))
+            yield Chunk(
+                records["id"].copy(), values, state, records["score"].copy(), records["seen"].astype(np.int64)
+            )
+
+    def write(self, table: int, chunk: Chunk) -> None:
+        """Set the rows of distinct IDs, adding those that have none. A large chunk is taken a bit at a time."""
+        self._fill(np.array([table]))
+        parts = one_part(table, len(chunk.ids))
+        rows = self.find(parts, chunk.ids)
+        new = np.flatnonzero(rows == ABSENT)
+        rows[new] = self.add(one_part(table, len(new)), chunk.ids[new])
+        for span in self._spans(table, len(rows)):
+            self._write(table, rows[span], Chunk(*(None if each is None else each[span] for each in chunk)))  # type: ignore[arg-type]
+        self._filled[table] = self.counts[table]
+        self.prepare_to_find(parts, len(rows))
+
+    def changed(self, table: int) -> Ints | None:
+        """The rows that were added or written since `mark_exported`, or None if that was never called."""
+        if not self.handles["marked"][table]:
+            return None
+        return np.flatnonzero(self._region(table, "marks", np.uint8) & UNCHANGED == 0)
+
+    def mark_exported(self, table: int) -> None:
+        own = self.handles[table : table + 1]
+        memory.set_sizes(own["marks"], own["count"])
+        own["marked"] = True
+        self._region(table, "marks", np.uint8).fill(EXPORTED | UNCHANGED)
+
+    def _fill(self, tables: Ints, among: Parts | None = None) -> None:
+        if among is not None and len(tables):
+            tables = tables[np.bincount(among["table"], minlength=len(self.counts))[tables] > 0]
+        if not len(tables):
+            return
+        counts = self.counts[tables]
+        parts, blank = parts_of(tables, counts - self._filled[tables])
+        threads.share(weights.fill, parts, self.handles, work=blank * self._mean_dim, scratch=self._scratch)
+        self._filled[tables] = counts
+
+    def _write(self, table: int, rows: Ints, chunk: Chunk) -> None:
+        (values, state), own = self._blocks(table), torch.from_numpy(rows)
+        values[own] = chunk.weights.to(values.dtype)
+        state[own] = 0.0 if chunk.state is None else chunk.state
+        records = self._region(table, "records", RECORD)
+        records["score"][rows] = 0 if chunk.scores is None else chunk.scores
+        records["seen"][rows] = 0 if chunk.seen is None else chunk.seen & 0xFFFFFFFF
+        if self.handles["marked"][table]:
+            self._region(table, "marks", np.uint8)[rows] &= EXPORTED
+
+    def _spans(self, table: int, count: int) -> Iterator[slice]:
+        each = max(1, CHUNK_BYTES // int(self.row_bytes[table]))
+        return (slice(start, start + each) for start in range(0, count, each))
+
+    def _region(self, table: int, name: str, dtype: np.dtype[np.void] | type) -> Array:
+        return memory.view(self.handles[name][table], dtype)
+
+    def _blocks(self, table: int) -> tuple[Tensor, Tensor]:
+        """Views of the weights and the optimizer state of a table that has rows."""
+        definition, state_start = self.tables[table], int(self.handles["state_offset"][table]) // 4
+        words = torch.from_numpy(self._region(table, "blocks", np.float32)).view(int(self.counts[table]), -1)
+        return words.view(definition.dtype)[:, : definition.dim], words[:, state_start:]

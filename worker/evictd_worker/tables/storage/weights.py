@@ -1,0 +1,146 @@
+"""The kernels that make, pool, update and measure the weights of rows."""
+
+import numpy as np
+
+from evictd_worker.tables.native.jit import Floats, Ints, kernel
+from evictd_worker.tables.native.parts import Parts
+from evictd_worker.tables.native.primitives import (
+    ROWS_AHEAD,
+    address,
+    choose,
+    elements,
+    later,
+    mix32,
+    mix64,
+    multiply_add,
+    pointer,
+    prefetch_span,
+    sum_of_squares,
+)
+from evictd_worker.tables.optimizers import apply_gradient, sum_terms
+from evictd_worker.tables.storage.encoding import FLOAT32, NEAREST, decode, encode
+from evictd_worker.tables.storage.layout import ABSENT, EXPORTED, Handles, record_of, records_of
+
+
+@kernel
+def fill(parts: Parts, handles: Handles, scratch: Floats) -> None:
+    """Give blank rows their first weights. A part has an item for each blank row of its table."""
+    for part in parts:
+        handle = handles[part.table]
+        dim, dtype, size, salt = handle.dim, handle.dtype, handle.block_bytes, handle.init_salt
+        salts, middle, unit = pointer(handle.column_salts, np.uint32), handle.init_middle, handle.init_unit
+        records, blocks, shift = records_of(handle), handle.blocks.address, handle.filled - part.first
+        for row in range(part.start + shift, part.stop + shift):
+            own = pointer(blocks + size * row, np.float32)
+            for j in range(dim if dtype == FLOAT32 else dim // 2, size // 4):
+                own[j] = 0
+            values = own if dtype == FLOAT32 else elements(scratch)
+            hashed = mix64(record_of(records, row).id ^ salt)
+            low, high = np.uint32(hashed), np.uint32(hashed >> 32)
+            for j in range(dim):
+                values[j] = multiply_add(np.float32(np.int32(mix32((low + salts[j]) ^ high))), unit, middle)
+            if dtype != FLOAT32:
+                encode(values, dtype, dim, np.int64(NEAREST), blocks + size * row)
+
+
+@kernel
+def pool(
+    bags: Parts,
+    handles: Handles,
+    bounds: Ints,
+    rows: Ints,
+    scales: Floats,
+    targets: Ints,
+    strides: Ints,
+    scratch: Floats,
+) -> None:
+    found, edges = elements(rows), elements(bounds)
+    for part in bags:
+        handle, stride, last = handles[part.table], strides[part.number], edges[part.stop]
+        if not targets[part.number]:
+            continue
+        dim, dtype, mean, blocks, size = (
+            handle.dim,
+            handle.dtype,
+            handle.mean,
+            handle.blocks.address,
+            handle.block_bytes,
+        )
+        target, weight_bytes = targets[part.number] - stride * part.first, handle.state_offset
+        for bag in range(part.start, part.stop):
+            begin, end, total = edges[bag], edges[bag + 1], pointer(target + stride * bag, np.float32)
+            share = np.float32(1) / np.float32(end - begin) if mean else np.float32(1)
+            blank = True
+            for i in range(begin, end):
+                coming = later(found, i + 2 * ROWS_AHEAD, last)
+                prefetch_span(blocks + size * choose(coming == ABSENT, 0, coming), weight_bytes)
+                if found[i] == ABSENT:
+                    continue
+                values = decode(blocks + size * found[i], dtype, dim, elements(scratch))
+                scale = share * elements(scales)[i] if len(scales) else share
+                if blank:
+                    for j in range(dim):
+                        total[j] = scale * values[j]
+                else:
+                    for j in range(dim):
+                        total[j] += scale * values[j]
+                blank = False
+            if blank:
+                for j in range(dim):
+                    total[j] = 0
+
+
+@kernel
+def update(
+    parts: Parts,
+    handles: Handles,
+    steps: Ints,
+    rows: Ints,
+    ends: Ints,
+    sources: Ints,
+    factors: Floats,
+    mean_squares: Floats,
+    method: int,
+    lr: float,
+    eps: float,
+    beta1: float,
+    beta2: float,
+    scratch: Floats,
+) -> None:
+    found, total = elements(rows), elements(scratch)
+    for part in parts:
+        handle, stop = handles[part.table], part.stop
+        dim, dtype, blocks, size = handle.dim, handle.dtype, handle.blocks.address, handle.block_bytes
+        decoded, salt = (
+            pointer(address(scratch, dim), np.float32),
+            mix64(handle.rounding_salt ^ steps[part.table]),
+        )
+        end = part.first if part.start == part.first else ends[part.start - 1]
+        for i in range(part.start, stop):
+            coming = later(found, i + ROWS_AHEAD, stop)
+            prefetch_span(blocks + size * choose(coming == ABSENT, 0, coming), size)
+            row, begin, end = found[i], end, elements(ends)[i]
+            if row == ABSENT or begin == end:
+                continue
+            sum_terms(sources, factors, begin, end, dim, total)
+            block = blocks + size * row
+            values, state = (
+                decode(block, dtype, dim, decoded),
+                pointer(block + handle.state_offset, np.float32),
+            )
+            apply_gradient(values, state, total, dim, mean_squares, i, method, lr, eps, beta1, beta2)
+            if dtype != FLOAT32:
+                encode(values, dtype, dim, mix64(record_of(records_of(handle), row).id ^ salt) | 1, block)
+            if handle.marked:
+                pointer(handle.marks.address, np.uint8)[row] &= EXPORTED
+
+
+@kernel
+def norms(parts: Parts, handles: Handles, squares: Floats, scratch: Floats) -> None:
+    for part in parts:
+        handle = handles[part.table]
+        for i in range(part.start, part.stop):
+            block = handle.blocks.address + handle.block_bytes * (i - part.first)
+            squares[i] = sum_of_squares(
+                decode(block, handle.dtype, handle.dim, elements(scratch)), handle.dim
+            )
