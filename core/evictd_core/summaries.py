@@ -31,14 +31,14 @@ class MissCurve:
     """For each band, the lookups of IDs that were in it."""
 
 
-def is_sound_curve(rows: Sequence[float], hits: Sequence[float]) -> bool:
-    """Whether a coordinator can use these bands, which are float32 as in a report."""
+def is_sound_curve(rows: Sequence[float], hits: Sequence[float], limit: float = LARGEST) -> bool:
+    """Whether a coordinator can use these bands. `limit` is for their sum."""
     if not len(rows) == len(hits) <= MAX_BANDS:
         return False
     # A NaN fails every comparison, and so this one.
-    return sum(rows) + sum(hits) <= LARGEST and min(rows, default=0) >= 0 and min(hits, default=0) >= 0
+    return sum(rows) + sum(hits) <= limit and min(rows, default=0) >= 0 and min(hits, default=0) >= 0
 
 
 def are_sound_scores(scores: Sequence[float]) -> bool:
-    """The same for a table's score quantiles."""
+    """The same for a table's score quantiles, once they are float32."""
     return len(scores) == SCORE_POINTS and math.isfinite(sum(scores))

@@ -8,11 +8,13 @@ import logging
 import math
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from operator import index
 from typing import NamedTuple, TypeVar
 
 from evictd_core.summaries import MAX_BANDS, MAX_EVENTS, MissCurve, are_sound_scores, is_sound_curve
 from evictd_core.tables import AGE_BOUNDS, TableStats
+from evictd_core.units import LARGEST
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.stores import MeasuredStore, Store, TrackingStore
 
@@ -88,7 +90,7 @@ def _ask(
 class Stats:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._bands = min(MAX_BANDS, _BYTES_OF_SUMMARIES // (10 * len(names) or 1))
+        self._curve = partial(_curve, bands=min(MAX_BANDS, _BYTES_OF_SUMMARIES // (10 * len(names) or 1)))
         self._sent: dict[str, list[int]] | None = None
         """Each table's last sound totals."""
         self._unsent: Measures | None = None
@@ -121,7 +123,7 @@ class Stats:
 
     def _fill_table(self, report: pb.Report, number: int, name: str, measures: Measures) -> None:
         rises = self._rises(name, measures.totals)
-        curve = self._read("miss curve", name, measures.curves, _curve)
+        curve = self._read("miss curve", name, measures.curves, self._curve)
         scores = self._read("score quantiles", name, measures.scores, _scores)
         idle = rises and not rises[0] and name in measures.tracked and name not in measures.curves
         if not (curve or scores or idle or (rises and any(rises))):
@@ -133,9 +135,7 @@ class Stats:
                 stats.age_sum = age_sum
                 stats.age_buckets.extend(age_buckets)
         if curve:
-            stats.miss_curve.steps = curve.steps
-            stats.miss_curve.rows.extend(curve.rows[: self._bands])
-            stats.miss_curve.hits.extend(curve.hits[: self._bands])
+            stats.miss_curve.CopyFrom(curve)
         elif idle:
             stats.miss_curve.SetInParent()  # a curve of no steps: the rank is stepping, and the table is not used
 
@@ -183,23 +183,22 @@ def _totals(stats: TableStats) -> list[int]:
     return totals
 
 
-def _curve(curve: MissCurve) -> MissCurve:
-    steps, rows, hits = index(curve.steps), _floats(curve.rows), _floats(curve.hits)
-    if not (0 <= steps <= _MOST_UINT32 and len(rows) == len(hits)):
-        raise ValueError("steps must fit 32 bits, and rows and hits must be equally many")
-    if not is_sound_curve(rows := rows[:MAX_BANDS], hits := hits[:MAX_BANDS]):
-        raise ValueError("rows and hits must be 0 or more, and sum to at most 2^53")
-    if not steps and any(rows + hits):
+def _curve(curve: MissCurve, bands: int) -> pb.MissCurve:
+    """Its first bands. Protobuf refuses what is of the wrong type, and steps that do not fit."""
+    if len(curve.rows) != len(curve.hits):
+        raise ValueError("rows and hits must be equally many")
+    rows, hits = curve.rows[:bands], curve.hits[:bands]
+    message = pb.MissCurve(steps=index(curve.steps), rows=rows, hits=hits)
+    # The other end sums them after they were rounded to float32, so stay well under its limit.
+    if not is_sound_curve(rows, hits, limit=LARGEST / 2):
+        raise ValueError("rows and hits must be 0 or more, and sum to at most 2^52")
+    if not message.steps and (any(rows) or any(hits)):
         raise ValueError("a curve of no steps must be empty")
-    return MissCurve(steps=steps, rows=rows, hits=hits)
+    return message
 
 
 def _scores(scores: Sequence[float]) -> list[float]:
-    if (rounded := _floats(scores)) and not are_sound_scores(rounded):
+    rounded = array("f", list(scores)).tolist()
+    if rounded and not are_sound_scores(rounded):
         raise ValueError("there must be one for each slice of SCORE_EDGES, each a finite float32")
     return rounded
-
-
-def _floats(values: Sequence[float]) -> list[float]:
-    """Rounded as a report carries them, so that both ends judge the same numbers."""
-    return array("f", list(values)).tolist()
