@@ -119,7 +119,7 @@ class Rounds:
             stretch.misses += stats.misses
 
     def end(self, shards: Mapping[str, int], now: float, patience: float) -> dict[str, Stretch]:
-        """The round's stretches, or none while it goes on. `shards` has the number for each table in the job."""
+        """The round's stretches, or none while it goes on. `shards` says how many each table must hear from."""
         if self._began is None:
             self._began = now
         self._stretches = {name: stretch for name, stretch in self._stretches.items() if name in shards}

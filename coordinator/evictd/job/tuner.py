@@ -150,7 +150,9 @@ class Tuner:
     def _end_round(self, inputs: SplitInputs, shares: Mapping[str, int], now: float) -> list[TableRule]:
         """Take in a round if it is over. Returns the tables that can be compared on it."""
         tables = [table for table in inputs.rule.tables.values() if table.evictable]
-        shards = {table.name: _shards(table, inputs) for table in tables}
+        # Advice costs no row, so there any shard may speak for its table.
+        adaptive = inputs.config.split == "adaptive"
+        shards = {table.name: _shards(table, inputs) if adaptive else 1 for table in tables}
         stretches = self._rounds.end(shards, now, PATIENCE * inputs.stats_interval)
         self.has_news = self._rounds.is_open
         tables = [table for table in tables if table.name in stretches]
@@ -238,12 +240,12 @@ class _Split:
         for number, (table, own) in enumerate(zip(self._tables, self._evidence, strict=True)):
             sums = own.lasting if lasting else own.recent
             row_bytes = _shards(table, self._inputs) * table.row_bytes
-            sizes[number, 1:] = sums.rows.cumsum() * (row_bytes / max(sums.steps, 1e-9))
-            sizes[number] += table.fixed_bytes
+            sizes[number, 0] = table.fixed_bytes
+            sizes[number, 1:] = sums.rows * (row_bytes / max(sums.steps, 1e-9))
             hits[number, 1:], variance[number, 1:], misses[number] = sums.hits, sums.variance, sums.misses
             weights[number] = _settings(table.name, self._inputs.config).importance * own.per_round(sums)
         scale = weights[:, None] / max(1e-9, float(weights @ misses))
-        return SampledCurves(sizes / _KEPT, hits.cumsum(axis=1) * scale, variance.cumsum(axis=1) * scale**2)
+        return SampledCurves(*np.cumsum([sizes / _KEPT, hits * scale, variance * scale**2], axis=2))
 
 
 def _saves_more(split: _Split, goal: Floats, saving: float) -> str:
