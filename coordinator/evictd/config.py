@@ -16,7 +16,7 @@ from evictd_core.tables import check_name
 from evictd_core.units import LARGEST, format_size, parse_count, parse_duration, parse_size
 from evictd_proto import DEFAULT_ADDRESS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,8 @@ class Config:
     cooldown: float = 0.0
     reserved: float = DEFAULT_RESERVED
     min_free: float = 0.05
+    pressure_grace: float = 5.0
+    pressure_floor: float = 0.5
     observe: bool = False
     job: str | None = None
     tables: Mapping[str, TableConfig] = field(default_factory=dict)
@@ -103,6 +105,8 @@ KEYS: dict[str, Parser[Any]] = {
     "cooldown": parse_duration,
     "reserved": parse_fraction,
     "min_free": parse_fraction,
+    "pressure_grace": parse_duration,
+    "pressure_floor": parse_fraction,
     **RESTART_KEYS,
 }
 _PATH_KEYS = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "operator_token_file", "state_file")
@@ -183,8 +187,8 @@ def _ceiling_problem(config: Config) -> str | None:
 
 
 def _read_file(root: Section) -> dict[str, Any]:
-    if (version := root.get("version", parse_count)) not in (None, FORMAT_VERSION):
-        raise root.error("version", f"{version} needs a newer evictd; this one reads {FORMAT_VERSION}")
+    if (version := root.get("version", parse_count) or 1) > FORMAT_VERSION:
+        raise root.error("version", f"{version} needs a newer evictd; this one reads up to {FORMAT_VERSION}")
     root.allow_only([*KEYS, "version", "tables", "hosts", "model"])
     settings: dict[str, Any] = {
         key: root.get(key, parse) for key, parse in KEYS.items() if key in root.values

@@ -1,7 +1,6 @@
 """Dividing whole bytes and rows so that none is lost or made up."""
 
 from collections.abc import Mapping
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +8,6 @@ from numpy.typing import NDArray
 from evictd_core.summaries import SCORE_EDGES
 
 Counts = NDArray[np.int64]
-Key = TypeVar("Key")
-
-CUT_MARGIN = 0.1
-"""A cut frees this fraction of the rows beyond its shortfall, so that the next one is not due at once."""
-DEEPEST_CUT = 0.5
-"""One cut takes no more than this fraction, so that a bad reading cannot empty the tables."""
 
 
 def apportion(total: int, weights: Mapping[str, int]) -> dict[str, int]:
@@ -54,11 +47,3 @@ def divide_by_cutoff(keep: int, held: Counts, scores: NDArray[np.float32]) -> Co
     lost = below + tied * (surplus - below.sum()) / max(tied.sum(), 1e-9)
     # Round up, and let the exact division take off the few rows that are then too many.
     return divide_keep(keep, np.clip(held - lost.astype(np.int64), 0, held))
-
-
-def cut(ids: Mapping[Key, int], held_bytes: int, shortfall: int) -> dict[Key, int]:
-    """The rows to keep when tables that hold `held_bytes` give up `shortfall` in proportion to their bytes."""
-    if held_bytes <= 0:
-        return {}
-    kept = 1 - min(shortfall / held_bytes + CUT_MARGIN, DEEPEST_CUT)
-    return {key: int(count * kept) for key, count in ids.items() if count > 0}

@@ -4,6 +4,8 @@
 2. Triggers are per TBE. A TBE fires when its IDs or its bytes sum to more than its tables' limits do.
 3. Victims are per table. Only tables at or over their own limit are evicted.
 4. How far. A victim keeps its keep count, or what fits in the same fraction of its share if that is less.
+
+Two floors keep bytes that cannot be evicted from emptying the tables; see `Floor`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -28,6 +30,18 @@ class Reason(StrEnum):
     LOCAL = "local"
 
 
+FLOOR_DIVISOR = 10
+
+
+class Floor(StrEnum):
+    """Why a table is judged by more than its share."""
+
+    UNEVICTABLE_TABLES = "unevictable_tables"
+    """They leave under a tenth of the target, and the other tables are judged as if they had that tenth."""
+    FIXED_BYTES = "fixed_bytes"
+    """They leave under a tenth of its share, or not one row. Its bytes then neither fire nor make it a victim."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class TableRule:
     """A table as the rule sees it. With `row_bytes` 0, its size is unknown and only its IDs are judged."""
@@ -42,6 +56,9 @@ class TableRule:
 
     def bytes(self, ids: int) -> int:
         return self.fixed_bytes + ids * self.row_bytes
+
+    def is_cramped(self, share: int) -> bool:
+        return self.row_bytes > 0 and share - self.fixed_bytes < max(share // FLOOR_DIVISOR, self.row_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +109,7 @@ class Rule:
         evictable = [table for table in self.tables.values() if table.evictable]
         self.weights = {t.name: weights[t.name] if weights else t.trigger_count or 1 for t in evictable}
         self.trigger_counts = {t.name: t.trigger_count for t in evictable if t.trigger_count and not weights}
+        self._least_shares = apportion((memory_target or 0) // FLOOR_DIVISOR, self.weights)
         self.tbes: dict[str, list[TableRule]] = {}
         for table in evictable:
             self.tbes.setdefault(table.tbe, []).append(table)
@@ -108,29 +126,52 @@ class Rule:
         shares = reserved | apportion(left, self.weights)
         return {name: shares[name] for name in self.tables}
 
+    def at_floor(self, ids: Ids) -> dict[str, Floor]:
+        """The tables that a floor protects."""
+        if not self.memory_target:
+            return {}
+        left, floors = self.memory_target - sum(self._reserved(ids).values()), {}
+        for name, share in self._judged(self.shares(ids)).items():
+            if self.tables[name].is_cramped(share):
+                floors[name] = Floor.FIXED_BYTES
+            elif left < self.memory_target // FLOOR_DIVISOR:
+                floors[name] = Floor.UNEVICTABLE_TABLES
+        return floors
+
+    def rows_in_shares(self, ids: Ids) -> dict[str, int]:
+        """The IDs that fill each table's share, or its floor. One that is not evictable has what it holds."""
+        rows = {name: ids[name] for name in self.tables}
+        for name, share in self._judged(self.shares(ids)).items():
+            rows[name] = _rows_in(share, self.tables[name])
+        return rows
+
     def decide(self, ids: Ids) -> list[Verdict]:
         """A verdict for each TBE that fires."""
         if self.exhausted(ids):
             return []  # every share is 0, and emptying the other tables would not bring the job under
-        shares = self.shares(ids)
+        shares = self._judged(self.shares(ids))
         verdicts = (self._judge(tbe, tables, ids, shares) for tbe, tables in self.tbes.items())
         return [verdict for verdict in verdicts if verdict]
 
     def keep_limit(self, table: TableRule, share: int) -> int | None:
-        """Rule 4. None if the table has neither a trigger count nor a known size."""
-        limits = []
+        """Rule 4. None if the table has no trigger count, and its size is unknown or it is cramped."""
+        limits, share = [], max(share, self._least_shares[table.name])
         kept, whole = 9, 10
         if trigger := self.trigger_counts.get(table.name):
             kept, whole = table.keep_count or default_keep_count(trigger), trigger
             limits.append(kept)
-        if table.row_bytes and self.memory_target is not None:
-            limits.append(max(0, (share * kept // whole - table.fixed_bytes) // table.row_bytes))
+        if table.row_bytes and self.memory_target is not None and not table.is_cramped(share):
+            limits.append(_rows_in(share * kept // whole, table))
         return min(limits, default=None)
 
     def trim(self, tables: Iterable[TableRule], ids: Ids, shares: Mapping[str, int]) -> dict[str, int]:
         """The keep limits of those of `tables` that are over them."""
         limits = {table.name: self.keep_limit(table, shares[table.name]) for table in tables}
         return {name: limit for name, limit in limits.items() if limit is not None and ids[name] > limit}
+
+    def _judged(self, shares: Mapping[str, int]) -> dict[str, int]:
+        """The shares of the evictable tables, raised to their floors."""
+        return {name: max(shares[name], least) for name, least in self._least_shares.items()}
 
     def _reserved(self, ids: Ids) -> dict[str, int]:
         return {name: table.bytes(ids[name]) for name, table in self.tables.items() if not table.evictable}
@@ -148,7 +189,7 @@ class Rule:
                 causes[Reason.ID_COUNT] = f"{held:,} IDs > trigger {limit:,}"
                 over |= {table.name for table in tables if ids[table.name] >= self.trigger_counts[table.name]}
         if self.memory_target is not None and all(table.row_bytes for table in tables):
-            sizes = {table.name: table.bytes(ids[table.name]) for table in tables}
+            sizes = {t.name: t.bytes(ids[t.name]) for t in tables if not t.is_cramped(shares[t.name])}
             held, limit = sum(sizes.values()), sum(shares[name] for name in sizes)
             if held > limit:
                 causes[Reason.MEMORY] = f"{format_size(held - limit)} over share {format_size(limit)}"
@@ -158,3 +199,8 @@ class Rule:
         victims = [table for table in tables if self.victims == "over_keep" or table.name in over]
         keep = self.trim(victims, ids, shares)
         return Verdict(tbe=tbe, reasons=tuple(causes), cause="; ".join(causes.values()), keep=keep)
+
+
+def _rows_in(size: int, table: TableRule) -> int:
+    """The rows that fit after the fixed bytes, which are taken for nine tenths of `size` at most."""
+    return max(1, max(size - table.fixed_bytes, size // FLOOR_DIVISOR) // max(1, table.row_bytes))

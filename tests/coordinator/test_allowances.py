@@ -2,6 +2,7 @@
 
 import pytest
 
+from evictd.job.machine import RunningJob
 from evictd.job.refusals import Refusal
 from evictd_core.errors import InputError
 from evictd_proto.v1 import operator_pb2 as operator
@@ -140,7 +141,17 @@ def test_a_restarted_coordinator_grants_no_more_until_it_has_heard_from_everyone
     assert small.allowance > before
 
 
-def test_the_one_mix_of_faults_that_passes_the_ceiling_mends_itself():
+def test_with_the_mark_of_a_running_job_a_new_rank_gets_nothing_that_others_may_hold():
+    rig, (large, small) = skewed()
+    rig.restart(RunningJob("", 2))
+    small = rig.join(1, TABLES)
+    rig.wait(4)
+    assert small.allowance == 0
+    large.connect()
+    assert 0 < small.allowance <= CEILING - large.allowance
+
+
+def test_without_the_mark_three_faults_pass_the_ceiling_until_the_others_call():
     rig, (large, small) = skewed()
     rig.restart()
     small = rig.join(1, TABLES)

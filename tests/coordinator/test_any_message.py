@@ -7,6 +7,7 @@ import pytest
 
 from evictd.config import Config
 from evictd.daemon.metrics import Reading, families
+from evictd.job import manual
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.refusals import Refusal
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -42,6 +43,8 @@ def any_hello(rng, tables):
         world_size=rng.choice([3] * 9 + [2]),
         incarnation=rng.choice("ab"),
         host=rng.choice("xy"),
+        newest_protocol=rng.choice([0, 2, 2]),
+        memory_limit_id=rng.choice(["", "m", "n"]),
     )
     for table in held:
         declared = hello.tbes.add(name=f"tbe{table.row_bytes % 2}", partial=rng.random() < 0.1).tables.add()
@@ -57,7 +60,7 @@ def any_hello(rng, tables):
 @pytest.mark.filterwarnings("error")
 def test_any_messages():
     greeted = decided = 0
-    for seed in range(120):
+    for seed in range(200):
         rng = random.Random(seed)
         config = Config(
             memory_target=rng.choice([1, 10**5, 10**7, 2**53, "auto"]),
@@ -80,22 +83,28 @@ def test_any_messages():
         machine, streams, now = CoordinatorMachine(config, 0), [], 0.0
         for _ in range(60):
             now += rng.choice([0, 0.01, 0.5, 3])
-            streams = [stream for stream in streams if stream.worker]
+            streams = [stream for stream in streams if machine.has_greeted(stream)]
             if not streams or rng.random() < 0.2:
                 streams.append(machine.open(now))
                 machine.receive(streams[-1], pb.AttachRequest(hello=any_hello(rng, tables)), now)
-                greeted += bool(streams[-1].worker)
+                greeted += machine.has_greeted(streams[-1])
             elif rng.random() < 0.1:
                 machine.close(rng.choice(streams))
             else:
                 stream = rng.choice(streams)
                 machine.receive(
-                    stream, pb.AttachRequest(report=any_report(rng, len(stream.worker.holding.columns))), now
+                    stream,
+                    pb.AttachRequest(
+                        report=any_report(rng, len(machine.job.roster.by_stream[stream].assignment.columns))
+                    ),
+                    now,
                 )
             if rng.random() < 0.05:
                 with contextlib.suppress(Refusal):
-                    machine.evict(
-                        operator.EvictRequest(table="a", keep=rng.choice([None, any_number(rng)])), now
+                    manual.evict(
+                        machine.job,
+                        operator.EvictRequest(table="a", keep=rng.choice([None, any_number(rng)])),
+                        now,
                     )
             machine.advance(now)
             for stream in machine.take_woken():

@@ -76,7 +76,7 @@ def test_a_config_as_people_save_it_means_the_same(saved, content):
         ('memory_target = "10GiB"', "", ["memory_target", "is missing"]),
         ('"10GiB"', '"10GiB"\nceiling = "9GiB"', ["ceiling", "must be more than memory_target"]),
         ('"10GiB"', '"10GiB"\nscope = "world"', ["scope", "'job', 'rank'"]),
-        ('"10GiB"', '"10GiB"\nversion = 2', ["version", "newer evictd"]),
+        ('"10GiB"', '"10GiB"\nversion = 3', ["version", "newer evictd"]),
         ("trigger_count = 300000", "", ["trigger_count, but not 'user.café'"]),
         ("keep_count", "training_id_keep_count", ["training_id_keep_count", "cannot be mixed"]),
         ("row_bytes = 512", 'ceiling = "11GiB"', ["tables.table0.ceiling", "unknown key"]),
@@ -147,6 +147,22 @@ def test_names_stay_text_on_the_terminal(saved):
     shown = run("check", saved('memory_target = 100\n[tables."[bold]:smile:\\u001b[2J"]')).stdout
     assert "[bold]:smile:\\x1b[2J" in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("memory_target = 4", "has no unit, so it is 4 bytes"),
+        ('memory_target = "4096"', "has no unit"),
+        ('memory_target = "1MiB"\n[tables.t]\nrow_bytes = 8\nfixed_bytes = "2MiB"', "'t' is at its floor"),
+        ('memory_target = "256KiB"', None),
+        ("memory_target = 10_000_000_000", None),
+    ],
+)
+def test_check_warns_of_likely_slips(saved, text, warning):
+    result = run("check", saved(text))
+    assert (result.exit_code, "Warning" in result.stdout) == (0, bool(warning))
+    assert (warning or "") in result.stdout
 
 
 def test_version_and_help():

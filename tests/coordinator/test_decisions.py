@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from evictd.config import TableConfig
+from evictd.job import manual
 from evictd.job.refusals import Refusal
 from evictd_core.tables import Placement
 from evictd_proto.v1 import operator_pb2 as operator
@@ -233,7 +234,7 @@ def test_observing_decides_but_commands_and_limits_nothing():
     assert [decision.state for decision in rig.decisions] == ["observed"]
     assert rig.coordinator.journal.commands == 0
     with pytest.raises(Refusal, match="only observing"):
-        rig.coordinator.evict(operator.EvictRequest(table="t"), rig.now)
+        manual.evict(rig.coordinator.job, operator.EvictRequest(table="t"), rig.now)
 
 
 def test_the_pace_is_slow_far_from_a_trigger_and_prompt_near_it():

@@ -62,6 +62,17 @@ def test_a_worker_from_another_job_is_refused_until_the_first_has_ended():
     assert rig.status().job == "feed"
 
 
+@pytest.mark.parametrize("how", ["killed", "hung"])
+def test_a_dead_job_gives_way_to_the_next(how):
+    rig = Rig()
+    first = rig.join(0, TABLES, job="run-1")
+    first.peer.frozen = True
+    if how == "killed":
+        first.disconnect()
+    rig.wait(8)
+    assert rig.join(0, TABLES, job="run-2").machine.has_grant
+
+
 def test_a_daemon_that_is_given_a_job_name_refuses_others_from_the_start():
     with pytest.raises(InputError, match="serves job 'ads'"):
         Rig(job="ads").join(0, TABLES, job="feed")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evictd.job.pace import Margin
-from evictd_core.division import apportion, cut, divide_keep
+from evictd_core.division import apportion, divide_keep
 from evictd_core.errors import InputError
 from evictd_core.rule import Rule, TableRule
 
@@ -98,6 +98,33 @@ def test_a_table_that_is_not_evictable_comes_off_the_target_and_never_empties_th
     assert evictions(rule, {"x": 61, "n": 1000}) == {}
 
 
+def test_tables_that_are_not_evictable_leave_the_others_a_tenth_of_the_target():
+    tables = [
+        TableRule(name="x", tbe="a", row_bytes=10),
+        TableRule(name="n", tbe="a", row_bytes=1, evictable=False),
+    ]
+    rule = Rule(tables, 10_000)
+    assert (rule.at_floor({"x": 0, "n": 9000}), rule.at_floor({"x": 0, "n": 9001})) == (
+        {},
+        {"x": "unevictable_tables"},
+    )
+    assert evictions(rule, {"x": 100, "n": 9990}) == {}
+    assert evictions(rule, {"x": 101, "n": 9990}) == {"x": 90}
+
+
+@pytest.mark.parametrize(
+    ("fixed_bytes", "kept"), [(4000, 50), (4300, 45), (4500, 45), (4501, None), (9000, None)]
+)
+def test_fixed_bytes_never_empty_a_table_or_fire_for_its_neighbour(fixed_bytes, kept):
+    tables = [
+        TableRule(name="x", tbe="a", row_bytes=10, fixed_bytes=fixed_bytes),
+        TableRule(name="y", tbe="a", row_bytes=10),
+    ]
+    rule, ids = Rule(tables, 10_000), {"x": 300, "y": 500}
+    assert evictions(rule, ids) == ({"x": kept, "y": 450} if kept else {})
+    assert rule.at_floor(ids) == ({} if kept else {"x": "fixed_bytes"})
+
+
 @st.composite
 def jobs(draw):
     has_triggers = draw(st.booleans())
@@ -131,7 +158,8 @@ def test_nothing_fires_once_a_decision_is_carried_out(job):
     rule, ids = job
     after = ids | evictions(rule, ids)
     assert rule.decide(after) == []
-    assert sum(table.bytes(after[name]) for name, table in rule.tables.items()) <= rule.memory_target
+    unprotected = [table for name, table in rule.tables.items() if name not in rule.at_floor(after)]
+    assert sum(table.bytes(after[table.name]) for table in unprotected) <= rule.memory_target
 
 
 @given(jobs())
@@ -186,8 +214,3 @@ def test_a_keep_limit_is_divided_exactly_and_in_proportion(keep, held):
         abs(limit - kept * count / max(1, sum(held))) <= 1.01
         for limit, count in zip(limits, held, strict=True)
     )
-
-
-def test_a_cut_frees_the_shortfall_and_a_margin_but_never_more_than_half():
-    assert cut({"x": 1000, "y": 3000, "z": 0}, 40_000, 6000) == {"x": 750, "y": 2250}
-    assert cut({"x": 1000}, 10_000, 10**9) == {"x": 500}

@@ -2,9 +2,11 @@
 
 import re
 import subprocess
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -38,7 +40,8 @@ def job(daemon, ranks, tables=("user", ODD_NAME)):
             [store], daemon.address, rank=rank, world_size=ranks, host=f"h{rank}", footprint=ON_A_GPU
         )
 
-    with ExitStack() as stack, ThreadPoolExecutor(ranks) as pool:
+    own_limits = mock.patch("evictd_worker.agent.agent.memory_limit_id", side_effect=lambda: uuid.uuid4().hex)
+    with own_limits, ExitStack() as stack, ThreadPoolExecutor(ranks) as pool:
         agents = [stack.enter_context(agent) for agent in pool.map(join, range(ranks))]
         wait_until(lambda: daemon.metric("evictd_workers", state="live") == ranks, "all ranks")
         yield agents

@@ -61,7 +61,6 @@ CASES = {
     "garbage": ([b"\xff\xff\xff"], INVALID, "not an AttachRequest"),
     "wrong length": ([hello(), report(ids=[1, 2])], INVALID, "2 counts for 1 tables"),
     "no counts": ([hello(ids=())], INVALID, "has 0 counts"),
-    "unknown table": ([hello(), report(stats=[pb.TableStats(table=7)])], INVALID, "unknown table number 7"),
     "unknown table evicted": (
         [hello(), report(evictions=[pb.Eviction(tables=[3], freed_ids=[1], left_ids=[1])])],
         INVALID,
@@ -71,15 +70,6 @@ CASES = {
     "absurd count": ([hello(), report(ids=[2**64 - 1])], INVALID, "absurd"),
     "absurd hello": ([hello(ids=[2**60])], INVALID, "absurd"),
     "absurd allowance": ([hello(), report(allowance_bytes=2**63)], INVALID, "absurd"),
-    "absurd curve": (
-        [
-            hello(),
-            report(stats=[pb.TableStats(miss_curve={"steps": 1, "rows": [1], "hits": [float("nan")]})]),
-        ],
-        INVALID,
-        "absurd",
-    ),
-    "ragged scores": ([hello(), report(stats=[pb.TableStats(scores=[1])])], INVALID, "scores number 32"),
     "no row size": ([hello([{"row_bytes": 0}])], INVALID, "row_bytes 0"),
     "no such rank": ([hello(rank=2)], INVALID, "rank 2 does not exist"),
     "no such shard": (
@@ -109,6 +99,27 @@ def test_a_bad_stream_is_ended_with_the_reason(job, case):
 
     store.add({"t": 501 - store.ids["t"]})
     step_until(agent, lambda: store.ids["t"] == 450, "the good worker to be served as before")
+
+
+def test_bad_statistics_are_dropped_and_counted_and_the_stream_goes_on(job):
+    daemon, *_ = job
+    bad = [
+        pb.TableStats(table=7),
+        pb.TableStats(miss_curve={"steps": 1, "rows": [1], "hits": [float("nan")]}, lookups=5),
+        pb.TableStats(miss_curve={"steps": 1, "rows": [3e38, 3e38], "hits": [0, 0]}),
+        pb.TableStats(scores=[1]),
+        pb.TableStats(age_buckets=[1]),
+        pb.TableStats(misses=2**63),
+    ]
+    before = daemon.status()
+    with stream(daemon, [hello(), *(report(stats=[stats]) for stats in bad), report(step=77)]) as (call, _):
+        status = wait_until(
+            lambda: (now := daemon.status()).workers[-1].step == 77 and now, "the last report"
+        )
+        assert call.is_active()
+    assert status.dropped_statistics - before.dropped_statistics == len(bad)
+    assert status.tables["t"].lookups - before.tables["t"].lookups >= 5
+    assert len(daemon.events("statistics_dropped")) == 1
 
 
 def test_a_newer_stream_of_the_same_process_takes_over(job):

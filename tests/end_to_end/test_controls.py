@@ -104,7 +104,7 @@ def test_overrides_are_stored_without_a_flag_and_hold_even_if_they_cannot_be(tmp
     ("content", "message"),
     [
         ('{"version": 1, "pau', "is damaged"),
-        ('{"version": 2}', "has version 2"),
+        ('{"version": 3}', "has version 3"),
         ('{"version": 1, "memory_target": -1}', "impossible"),
     ],
 )

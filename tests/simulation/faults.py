@@ -1,14 +1,18 @@
 """What goes wrong, and the run that puts it all together."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
+from evictd_core.errors import InputError
 from evictd_proto.v1 import operator_pb2 as operator
 from tests.simulation.scenario import TARGET, draw
+from tests.simulation.versions import RELEASED
 from tests.simulation.world import KEEPALIVE, Daemon, Team, World
 
 STORM = 20.0
 LONGEST_FAULT = 8.0
+LONGEST_ABSENCE = 20.0
 
 
 def simulate(seed, trace=None):
@@ -25,12 +29,16 @@ def simulate(seed, trace=None):
 
     world.delay = 0.01
     override(world, paused=False)
-    world.run(LONGEST_FAULT + 2)
+    world.run(max(LONGEST_FAULT + 2, world.faults_end - STORM))
+    world.is_calm = True
+    world.run(rng.choice([0, 0, 0, 0, 15]))
     world.growing = False
-    for _ in range(30):
+    if RELEASED:
+        return world.seen
+    for _ in range(70):
         world.run(1)
         if not (unsettled := world.promises.unsettled()):
-            return world.promises.seen
+            return world.seen
     raise AssertionError(f"no convergence: {unsettled}")
 
 
@@ -39,18 +47,18 @@ def strike(world, fault):
     if team and world.daemon:
         rank, seconds = world.rng.choice(team.ranks), world.rng.uniform(0, LONGEST_FAULT)
         world.note("FAULT", fault.__name__, "rank", rank.number, f"{seconds:.1f} s")
-        world.promises.seen[fault.__name__] += 1
+        world.seen[fault.__name__] += 1
         fault(world, team, rank, seconds)
 
 
 def start_daemon(world):
     world.daemon = Daemon(world)
-    world.promises.daemon_started()
+    world.tell("daemon_started")
 
 
 def start_team(world, numbers):
     rows = world.rng.choice([0, 0, 0, 500, 3000])
-    specs = (spec for tables in world.scenario.specs[numbers[0]].values() for spec in tables)
+    specs = world.scenario.tables(numbers[0])
     world.note("start", numbers, "with rows", rows)
     world.teams[numbers] = Team(world, numbers, {spec.name: rows for spec in specs if spec.evictable})
 
@@ -94,6 +102,7 @@ def killed_worker(world, team, rank, seconds, *, goodbye=False):
     del world.teams[numbers]
     for member in team.ranks:
         member.alive = False
+        member.host.changes += 1
         if link := member.link:
             if goodbye:
                 member.machine.leave()
@@ -116,7 +125,7 @@ def removed_worker(world, team, rank, seconds):
     def remove():
         job = world.daemon and world.daemon.machine.job
         worker = job and job.roster.workers.get(rank.number)
-        if worker and not job.is_live(worker, world.now):
+        if worker and world.now - worker.heard_at > 5:
             world.daemon.machine.remove_rank(rank.number, world.now)
 
     world.after(seconds, remove)
@@ -141,7 +150,7 @@ def burst(world, team, rank, seconds):
 
 
 def shifted_load(world, team, rank, seconds):
-    team.rate = world.rng.choice([1, 30, 400])
+    team.rate = world.rng.choice([0, 1, 30, 400])
 
 
 def new_target(world, team, rank, seconds):
@@ -158,17 +167,109 @@ def failing_eviction(world, team, rank, seconds):
         team.failing_until = world.now + seconds
 
 
+def lasting(world, seconds):
+    seconds *= LONGEST_ABSENCE / LONGEST_FAULT
+    world.faults_end = max(world.faults_end, world.now + seconds + 2)
+    return seconds
+
+
+def long_evaluation(world, team, rank, seconds):
+    stalled_trainer(world, team, rank, lasting(world, seconds))
+
+
+def long_partition(world, team, rank, seconds):
+    partition(world, team, rank, lasting(world, seconds))
+
+
+def lowered_target_with_a_rank_away(world, team, rank, seconds):
+    world.rng.choice([long_evaluation, long_partition])(world, team, rank, LONGEST_FAULT)
+    override(world, memory_target=int(TARGET * world.rng.choice([0.25, 0.5])))
+
+
+def idle_table(world, team, rank, seconds):
+    world.idle.add(world.rng.choice(rank.specs).name)
+
+
+def neighbour(world, team, rank, seconds):
+    """It leaves less than `min_free`, by a little or by more than the tables hold."""
+    host = rank.host
+    short_by = world.rng.choice([0.05, 0.3, 2]) * host.table_bytes
+    taken = max(0, int(host.free - 0.05 * host.total + short_by))
+    change_neighbour(host, taken)
+    world.after(lasting(world, seconds), lambda: change_neighbour(host, -taken))
+
+
+def leak(world, team, rank, seconds):
+    """A neighbour that takes whatever is freed."""
+    host, until = rank.host, world.now + lasting(world, seconds)
+
+    def grow():
+        host.neighbour += max(0, int(host.free - 0.05 * host.total + host.table_bytes / 20))
+        if world.now + 1 < until:
+            world.after(1, grow)
+        else:
+            change_neighbour(host, -host.neighbour)
+
+    grow()
+
+
+def change_neighbour(host, by):
+    host.neighbour = max(0, host.neighbour + by)
+    host.changes += 1
+
+
+def slip_at_a_start(world, team, rank, seconds):
+    held = sum(other.charged for other in world.ranks)
+    world.config = replace(world.config, memory_target=world.rng.choice([4, held // 1000 + 1]))
+    restarted_daemon(world, team, rank, seconds / 4)
+    world.after(seconds, lambda: reload(world, world.scenario.config))
+
+
+def slip_at_a_reload(world, team, rank, seconds):
+    reload(world, replace(world.config, memory_target=4))
+    world.after(seconds, lambda: reload(world, world.scenario.config))
+
+
+def reload(world, config):
+    if daemon := world.daemon:
+        try:
+            daemon.machine.reconfigure(config)
+        except InputError:
+            return
+        daemon.after(0, daemon.pump)
+    world.config = config
+
+
+def next_job(world, team, rank, seconds):
+    """The job is killed, and another calls under a new name."""
+    if len(world.teams) == len(world.scenario.teams):
+        for old in list(world.teams.values()):
+            killed_worker(world, old, old.ranks[0], seconds)
+        world.job_name += "'"
+        world.faults_end = max(world.faults_end, world.now + seconds + 7)
+
+
+def three_faults(world, team, rank, seconds):
+    """The daemon restarts, a rank is replaced, and no holder of an old allowance can call."""
+    restarted_daemon(world, team, rank, 0)
+    killed_worker(world, team, rank, 0)
+    for other in world.ranks:
+        partition(world, other.team, other, LONGEST_FAULT)
+
+
 FAULTS = [
-    *(slow_network, broken_stream, partition, stalled_trainer, stopped_worker, killed_worker, leaving_worker),
     *(
-        removed_worker,
-        restarted_daemon,
-        restarted_daemon,
-        stopped_daemon,
-        burst,
-        shifted_load,
-        new_target,
-        pause,
+        slow_network,
+        broken_stream,
+        partition,
+        long_partition,
+        stalled_trainer,
+        long_evaluation,
+        stopped_worker,
     ),
-    failing_eviction,
+    *(killed_worker, leaving_worker, removed_worker, next_job),
+    *(restarted_daemon, stopped_daemon, three_faults),
+    *(burst, shifted_load, idle_table, idle_table, failing_eviction),
+    *(new_target, lowered_target_with_a_rank_away, pause, slip_at_a_start, slip_at_a_reload),
+    *(neighbour, neighbour, leak),
 ]

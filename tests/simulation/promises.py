@@ -1,9 +1,9 @@
-"""The promises, checked from outside: on what the processes hold and what crosses the network."""
+"""Promises 1, 4 and 7, checked from outside: on what the processes hold and what crosses the network."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from evictd.job.allowances import LEARNING_TIME
+from evictd.job.status import snapshot
 
 SILENCE = 5.0
 
@@ -16,7 +16,9 @@ class Watch:
     """The most that it may grow to, going by the grants that reached it."""
     uncovered: int = 0
     """The most that it held before it had an allowance."""
-    refused: bool = False
+    firm: bool = False
+    grants: int = 0
+    """Since its last step."""
     heard_at: float | None = None
     may_evict: bool = False
     evicting: bool = False
@@ -26,19 +28,15 @@ class Watch:
 
 class Promises:
     def __init__(self, world):
-        self.world = world
-        self.seen = Counter()
+        self.world, self.seen = world, world.seen
         self._watches = defaultdict(Watch)
         self._never_seen = set(world.scenario.specs)
         self._asked = defaultdict(set)
         self._bound = 0
-        self._started_at = 0.0
-        self._holder_has_called = False
 
     @property
     def ceiling(self):
-        config = self.world.scenario.config
-        return config.ceiling_for(self.world.overrides.memory_target or config.memory_target)
+        return self.world.config.ceiling_for(self.world.target)
 
     def check(self):
         """Promise 1. The allowances, grants on their way included, sum to no more than the ceiling.
@@ -67,7 +65,7 @@ class Promises:
             if watch.cap is not None:
                 coming.append(allowance.limit)
                 known = job and job.roster.workers.get(rank.number)
-                knows_all = knows_all and known and known.booked >= allowance.limit
+                knows_all = knows_all and known and job.allowances.accounts[known].booked >= allowance.limit
             total += max(coming, default=0)
         self._bound = max(self._bound, ceiling)
         assert total <= self._bound, f"allowances sum to {total}, past {self._bound} (ceiling {ceiling})"
@@ -76,33 +74,22 @@ class Promises:
         self.seen["checks"] += 1
         self.seen["checks at the ceiling itself"] += self._bound == ceiling
 
-    def daemon_started(self):
-        self._started_at, self._holder_has_called = self.world.now, False
-
     def daemon_received(self, link, request):
         if request.HasField("hello") and not link.stream.ended:
             self._never_seen.discard(link.rank.number)
-            self._holder_has_called |= request.hello.report.HasField("allowance_bytes")
 
     def daemon_sent(self, link, response):
         rank = link.rank
         if response.HasField("command"):
             for table, keep in zip(response.command.tables, response.command.keep_ids, strict=True):
                 self._asked[_shard(rank, rank.specs[table].name), response.command.id].add(keep)
-        elif response.HasField("grant") and not self._holder_has_called:
-            # The one mix of faults that the ceiling cannot survive: a restarted daemon hears from a new process,
-            # and for its whole learning time from none of those that hold its predecessor's grants.
-            known = link.daemon.machine.job.roster.workers
-            holders = [r for r in self.world.ranks if r.machine.has_grant and r.number not in known]
-            if holders and self.world.now >= self._started_at + LEARNING_TIME:
-                self._bound = max(self._bound, self.ceiling) + response.grant.allowance_bytes
-                self.seen["grants by a daemon that no earlier holder could reach"] += 1
 
     def rank_received(self, rank, response):
         watch = self._watches[rank]
         watch.heard_at = self.world.now
         if response.HasField("grant"):
-            watch.refused |= response.grant.refused
+            watch.firm, watch.grants = response.grant.firm, watch.grants + 1
+            assert watch.grants < 500, "grants go round in circles"
             if watch.cap is not None:
                 watch.cap = max(response.grant.allowance_bytes, min(watch.cap, rank.machine.allowance.limit))
         for table in response.command.tables:
@@ -135,7 +122,7 @@ class Promises:
         if not request.command_id:
             self.seen["local evictions"] += 1
             assert any(self._watches[r].may_evict for r in team.ranks), (
-                "a local eviction, neither refused nor cut off"
+                "a local eviction, neither allowed nor cut off"
             )
             return
         self.seen["commands carried out"] += 1
@@ -157,8 +144,8 @@ class Promises:
     def step_begins(self, rank):
         watch = self._watches[rank]
         cut_off = watch.heard_at is None or self.world.now - watch.heard_at > SILENCE
-        watch.refused &= rank.machine.allowance.shortfall > 0
-        watch.may_evict = watch.refused or cut_off or not rank.machine.has_grant
+        watch.grants = 0
+        watch.may_evict = watch.firm or cut_off or not rank.machine.has_grant
 
     def unsettled(self):
         """What still differs from a calm job, if anything."""
@@ -172,16 +159,22 @@ class Promises:
         ids = Counter()
         for (name, _), count in shards.items():
             ids[name] += count
-        if job.judge.totals() != dict(ids):
-            return f"the coordinator counts {job.judge.totals()}, and the ranks hold {ids}"
-        if job.config.scope == "job" and (verdicts := job.judge.rule().decide(ids)):
+        if job.budget.totals() != dict(ids):
+            return f"the coordinator counts {job.budget.totals()}, and the ranks hold {ids}"
+        status = snapshot(job, world.now)
+        if status.held_back:
+            return "the settings are still held back"
+        if world.config.scope == "job" and (verdicts := job.budget.rule().decide(ids)):
             return f"the rule still fires: {verdicts}"
-        if (held := sum(rank.charged for rank in world.ranks)) > job.target + 2 * len(shards):
-            return f"the tables hold {held} of {job.target}"
+        scopes = [(job.budget.scope_of(job.roster.workers[rank.number]), rank.ids) for rank in world.ranks]
+        if any(job.budget.rule(scope).at_floor(own if scope else ids) for scope, own in scopes):
+            return None  # bytes that cannot be evicted may keep the job over its target
+        if (held := sum(rank.charged for rank in world.ranks)) > world.target + 2 * len(shards):
+            return f"the tables hold {held} of {world.target}"
         allowances = [rank.machine.allowance for rank in world.ranks]
         if (total := sum(allowance.limit for allowance in allowances)) > self.ceiling:
             return f"allowances sum to {total}, past the ceiling of {self.ceiling}"
-        if any(allowance.limit <= allowance.held for allowance in allowances):
+        if not any(status.hosts_under_pressure.values()) and any(a.limit <= a.held for a in allowances):
             return "a rank has no room"
         return None
 

@@ -16,10 +16,20 @@ class Scenario:
     """Ranks that hold copies step, die and restart together. Any other rank is a team of one."""
     specs: dict[int, dict[str, list]]
     """By rank, then by TBE."""
+    hosts: dict[int, int]
+    """By rank, the number of the memory limit that it lives under."""
+    host_names: dict[int, str]
+    host_bytes: int
+    footprint: int
+    vocabulary_rate: int
+    """The most IDs that a step adds to a table that is not evictable."""
 
     @property
     def world_size(self):
         return len(self.specs)
+
+    def tables(self, rank):
+        return [spec for specs in self.specs[rank].values() for spec in specs]
 
 
 def draw(rng):
@@ -36,23 +46,37 @@ def draw(rng):
         specs = {rank: _paired(rank, pairs, layout, triggers) for rank in range(2 * pairs)}
     else:
         teams = [(rank,) for rank in range(rng.randint(1, 4))]
-        specs = {rank: _unpaired(rank, layout, triggers) for (rank,) in teams}
+        sketch = rng.choice([2000, 2000, 2000, 60_000])
+        specs = {rank: _unpaired(rank, layout, triggers, sketch) for (rank,) in teams}
     config = Config(
         memory_target=TARGET,
         scope=rng.choice(["job", "job", "job", "rank"]),
         victims=rng.choice(["over_trigger", "over_keep"]),
         split=rng.choice(["thresholds", "thresholds", "adaptive"]),
         every_steps=rng.choice([0, 0, 0, 25]),
-        cooldown=rng.choice([0, 0, 0, 2]),
+        cooldown=rng.choice([0, 0, 0, 2, 30]),
     )
-    return Scenario(config, teams, specs)
+    together = rng.choice([1, 2, 4])
+    # Pods may have their node's name and limits of their own, or names of their own and no limit.
+    naming = rng.choice([lambda rank: f"host{rank // together}", lambda _: "node", lambda rank: f"pod{rank}"])
+    host_bytes = rng.choice([10, 10, 4, 1]) * TARGET
+    return Scenario(
+        config,
+        teams,
+        specs,
+        hosts={rank: rank // together for rank in specs},
+        host_names={rank: naming(rank) for rank in specs},
+        host_bytes=host_bytes,
+        footprint=int(host_bytes * rng.choice([0] * 8 + [0.75, 0.86])) // min(together, len(specs)),
+        vocabulary_rate=rng.choice([5, 5, 5, 1500]),
+    )
 
 
-def _unpaired(rank, layout, triggers):
+def _unpaired(rank, layout, triggers, sketch):
     if layout == "table_wise":
         return {"shared": [spec(f"own{rank}", triggers[rank], 64 + 32 * rank, placement=Placement())]}
     return {
-        "first": [spec("user", triggers[0], 128), spec("item", triggers[1], 72, fixed_bytes=2000)],
+        "first": [spec("user", triggers[0], 128), spec("item", triggers[1], 72, fixed_bytes=sketch)],
         "second": [spec("cross", triggers[2], 40), spec("vocabulary", None, 8, evictable=False)],
     }
 

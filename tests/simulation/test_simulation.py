@@ -1,21 +1,44 @@
+import sys
 from collections import Counter
+from subprocess import run
 
 import pytest
 
-from evictd.job import allowances, commands, shards
+from evictd.job import accounts, allowances, budget, commands, hosts, pressure, rebalancing, shards
+from evictd.job.machine import CoordinatorMachine
 from evictd_proto.v1 import coordinator_pb2 as pb
-from evictd_worker.agent import allowance, evictions, machine
+from evictd_worker.agent import allowance, evictions, machine, room
 from tests.simulation.faults import FAULTS, simulate
+from tests.simulation.world import NOTABLE
+from tests.support.programs import ROOT
+from tests.support.released import released_environment
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", [0, 80])
 def test_the_promises_hold_through_every_fault(first):
-    seen = sum(map(simulate, range(first, first + 100)), Counter())
+    seen = sum(map(simulate, range(first, first + 80)), Counter())
     assert all(seen[fault.__name__] for fault in FAULTS)
     assert seen["commands carried out"] > 1000
-    assert seen["moves of adaptive shares"] > 50
-    assert seen["local evictions"] > 50
+    assert all(seen[event] for event in NOTABLE)
+    assert min(seen["local evictions checked"], seen["rounds checked"]) > 500
+    assert seen["cuts checked"] > 20
     assert seen["checks at the ceiling itself"] > 0.75 * seen["checks"]
+
+
+def test_the_released_code_breaks_the_floor():
+    command = [sys.executable, "-m", "tests.simulation", "--seeds", "100", "--processes", "1"]
+    result = run(command, cwd=ROOT, env=released_environment(), capture_output=True, text=True, timeout=280)
+    failures = [line for line in result.stdout.splitlines() if line.startswith("seed")]
+    assert all("AssertionError" in line for line in failures), result.stdout
+    assert len(failures) > 50
+    for complaint in (
+        "was idle and within its part",
+        "had not lasted",
+        "could not cure",
+        "wipes the tables",
+        "starves",
+    ):
+        assert complaint in result.stdout
 
 
 def test_a_seed_replays_exactly():
@@ -27,23 +50,25 @@ def test_a_seed_replays_exactly():
 
 
 def grant_before_the_giver_confirms(patch):
-    grant = allowances.Allowances._grant
+    grant = accounts.Account.grant
 
-    def hasty(self, worker, allowance, now, **options):
-        grant(self, worker, allowance, now, **options)
-        worker.booked = max(allowance, worker.held)
+    def hasty(self, allowance, now):
+        grant(self, allowance, now)
+        self.booked = max(allowance, self.worker.held)
 
-    patch.setattr(allowances.Allowances, "_grant", hasty)
+    patch.setattr(accounts.Account, "grant", hasty)
 
 
 def forget_what_an_earlier_daemon_granted(patch):
-    patch.setattr(allowances.Allowances, "_pool", lambda self, ceiling, now: ceiling)
+    patch.setattr(allowances.Allowances, "_pool", lambda self, now: self._budget.ceiling)
+
+
+def forget_that_a_job_was_running(patch):
+    patch.setattr(CoordinatorMachine, "_note_running", lambda self, running: None)
 
 
 def admit_everything(patch):
-    patch.setattr(
-        allowance, "_ration", lambda wanted, costs, asked, room: {name: wanted[name] for name in costs}
-    )
+    patch.setattr(allowance, "ration", lambda room, costs, tiers: tiers[-1])
 
 
 def forget_which_commands_were_applied(patch):
@@ -58,10 +83,7 @@ def trim_one_row_too_many(patch):
 
 
 def command_again_before_the_answer(patch):
-    def order(self, table, keep, held, limits, now):
-        return commands.Order(table, keep, held, limits)
-
-    patch.setattr(commands.Commands, "order", order)
+    patch.setattr(commands.Commands, "ready", lambda self, at, now: self._command_id[at] >= 0)
 
 
 def evict_locally_without_asking(patch):
@@ -76,20 +98,16 @@ def let_each_copy_use_its_own_room(patch):
 
 
 def never_send_a_command_again(patch):
-    patch.setattr(commands.Commands, "next_for", _only_once(commands.Commands.next_for))
+    next_message, sent = commands.Commands.next_message, set()
 
-
-def _only_once(next_for):
-    sent = set()
-
-    def once(self, stream, worker):
-        message = next_for(self, stream, worker)
+    def once(self, worker):
+        message = next_message(self, worker)
         key = (self, worker.rank, message and message.command.id)
         repeated = key in sent
         sent.add(key)
         return pb.AttachResponse() if message and repeated else message
 
-    return once
+    patch.setattr(commands.Commands, "next_message", once)
 
 
 def count_every_copy(patch):
@@ -97,8 +115,56 @@ def count_every_copy(patch):
     patch.setattr(
         shards.Shards,
         "record",
-        lambda self, holding, ids, step: record(self, holding, ids * holding.replicas, step),
+        lambda self, own, ids, step: record(self, own, ids * own.replicas.astype(int), step),
     )
+
+
+def take_from_any_table(patch):
+    patch.setattr(
+        allowance,
+        "rows_to_drop",
+        lambda tables, free: room.rows_to_drop(tables._replace(parts=0 * tables.ids), free),
+    )
+
+
+def never_make_room(patch):
+    patch.setattr(allowance, "rows_to_drop", lambda tables, free: 0 * tables.ids)
+
+
+def take_the_room_that_a_worker_made(patch):
+    none = property(lambda self: dict.fromkeys(self._host_rooms, 0))
+    patch.setattr(rebalancing.Rebalancing, "_entitlements", none)
+
+
+def let_the_others_pay_for_a_shard_that_is_behind(patch):
+    def divide(self, table, keep, held, now):
+        limits = commands.divide_keep(keep, ids := self._shards.ids[held, table.column])
+        asked = self.ready((held, table.column), now) & (limits < ids)
+        return commands.Order(table, keep, held[asked], limits[asked])
+
+    patch.setattr(commands.Commands, "divide", divide)
+
+
+def apply_any_target(patch):
+    patch.setattr(budget, "target_slip", lambda target, held: "")
+
+
+def cut_without_grace(patch):
+    patch.setattr(hosts.Host, "lasting_shortfall", lambda self, since: self.shortfall)
+
+
+def cut_when_the_cause_has_passed(patch):
+    patch.setattr(evictions._Queued, "holds", lambda self, free_bytes: True)
+
+
+def forget_the_floor_of_an_episode(patch):
+    next_state = pressure.Pressure._next_state
+
+    def forgetful(self, host, episode, now):
+        episode.floors.clear()
+        return next_state(self, host, episode, now)
+
+    patch.setattr(pressure.Pressure, "_next_state", forgetful)
 
 
 @pytest.mark.parametrize(
@@ -106,14 +172,23 @@ def count_every_copy(patch):
     [
         (grant_before_the_giver_confirms, "allowances sum to"),
         (forget_what_an_earlier_daemon_granted, "allowances sum to"),
+        (forget_that_a_job_was_running, "allowances sum to"),
         (admit_everything, "grew past its allowance"),
         (forget_which_commands_were_applied, "applied twice"),
         (trim_one_row_too_many, "below what was asked"),
         (command_again_before_the_answer, "second command"),
-        (evict_locally_without_asking, "neither refused nor cut off"),
+        (evict_locally_without_asking, "neither allowed nor cut off"),
         (let_each_copy_use_its_own_room, "copies disagree"),
         (never_send_a_command_again, "no convergence: a command is out"),
         (count_every_copy, "no convergence: the coordinator counts"),
+        (take_from_any_table, "was idle and within its part"),
+        (never_make_room, "starves"),
+        (take_the_room_that_a_worker_made, "keeps making room"),
+        (let_the_others_pay_for_a_shard_that_is_behind, "under its keep limit"),
+        (apply_any_target, "wipes the tables"),
+        (cut_without_grace, "had not lasted"),
+        (cut_when_the_cause_has_passed, "cause had passed"),
+        (forget_the_floor_of_an_episode, "under the floor"),
     ],
 )
 def test_the_checks_catch_broken_logic(monkeypatch, break_the_logic, complaint):
@@ -123,5 +198,6 @@ def test_the_checks_catch_broken_logic(monkeypatch, break_the_logic, complaint):
             simulate(seed)
         except AssertionError as failure:
             if complaint in str(failure):
+                print("FIRST", break_the_logic.__name__, seed)
                 return
     pytest.fail(f"no seed complained of {complaint!r}")

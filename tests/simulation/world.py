@@ -3,19 +3,31 @@
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
+from operator import mul
 
 from evictd.job.machine import CoordinatorMachine
+from evictd_core.footprint import Footprint, TierUse
 from evictd_core.summaries import SCORE_POINTS, MissCurve
 from evictd_proto.v1 import operator_pb2 as operator
 from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import Agree, WorkerMachine
+from tests.simulation.floor import LATELY, Floor
 from tests.simulation.promises import Promises
+from tests.simulation.versions import RELEASED, if_new
 from tests.support.counting import TrackingStore
 
 KEEPALIVE = 4.0
 START_TIMEOUT = 5.0
+NOTABLE = (
+    "shares_moved",
+    "settings_held_back",
+    "decision_withdrawn",
+    "host_pressure_incurable",
+    "tables_at_floor",
+)
+"""Events in the daemon's log that a run counts."""
 
 
 class World:
@@ -25,11 +37,30 @@ class World:
         self._events, self._order = [], itertools.count()
         self.delay = 0.01
         self.unreachable_until = dict.fromkeys(scenario.specs, 0.0)
-        self.overrides = operator.Overrides()
+        self.config, self.overrides, self.mark = scenario.config, operator.Overrides(), None
+        self.job_name, self.idle = "first", set()
+        limits = [Host(self) for _ in scenario.specs]
+        self.hosts = {rank: limits[number] for rank, number in scenario.hosts.items()}
         self.daemon = None
         self.teams = {}
         self.growing = True
-        self.promises = Promises(self)
+        self.is_calm, self.faults_end = False, 0.0
+        self.seen = Counter()
+        self.promises, self.floor = Promises(self), Floor(self)
+
+    @property
+    def target(self):
+        return self.overrides.memory_target or self.config.memory_target
+
+    @property
+    def lacks_ranks(self):
+        return self.daemon is not None and self.daemon.machine.job.roster.missing > 0
+
+    def tell(self, event, *arguments):
+        """The released code is run only to see it break the floor."""
+        for checker in (self.floor,) if RELEASED else (self.promises, self.floor):
+            if handler := getattr(checker, event, None):
+                handler(*arguments)
 
     @property
     def ranks(self):
@@ -43,12 +74,32 @@ class World:
         while self._events and self._events[0][0] <= end:
             self.now, _, action = heapq.heappop(self._events)
             action()
-            self.promises.check()
+            self.tell("check")
         self.now = end
 
     def note(self, *words):
         if self.trace:
             self.trace(f"{self.now:8.3f} " + " ".join(" ".join(map(str, words)).split()))
+
+
+class Host:
+    """One memory limit, and a neighbour under it."""
+
+    def __init__(self, world):
+        self.world, self.total, self.footprint = world, world.scenario.host_bytes, world.scenario.footprint
+        self.neighbour = self.changes = 0
+
+    @property
+    def table_bytes(self):
+        return sum(store.nbytes for rank in self.world.ranks if rank.host is self for store in rank.tables)
+
+    @property
+    def free(self):
+        return max(0, self.total - self.neighbour - self.table_bytes)
+
+    @property
+    def is_short(self):
+        return self.free < 0.05 * self.total
 
 
 class Process:
@@ -119,18 +170,19 @@ class Link:
 class Daemon(Process):
     def __init__(self, world):
         super().__init__(world)
-        self.machine = CoordinatorMachine(
-            world.scenario.config,
-            world.now,
-            log=self._log,
-        )
+        self._decisions = []
+        mark = if_new(running=world.mark, remember=lambda mark: setattr(world, "mark", mark))
+        self.machine = CoordinatorMachine(world.config, world.now, log=self._log, **mark)
         self.machine.override(world.overrides)
         self.links = {}
         self.pump()
 
     def _log(self, _level, event, fields):
         self.world.note("daemon:", event, fields)
-        self.world.promises.seen["moves of adaptive shares"] += event == "shares_moved"
+        if event == "decision":
+            self._decisions.append(fields)
+        elif event in NOTABLE:
+            self.world.seen[event] += 1
 
     def receive(self, link, request):
         if link.stream is None:
@@ -143,7 +195,7 @@ class Daemon(Process):
                 request.report if request.HasField("report") else request.hello.report,
             )
             self.machine.receive(link.stream, request, self.world.now)
-            self.world.promises.daemon_received(link, request)
+            self.world.tell("daemon_received", link, request)
             self.pump()
 
     def lose(self, link):
@@ -154,12 +206,15 @@ class Daemon(Process):
 
     def pump(self):
         if self.machine.next_due <= self.world.now:
+            self.world.tell("before_decisions", self)
             self.machine.advance(self.world.now)
+        while self._decisions:
+            self.world.tell("decided", self, self._decisions.pop(0))
         for stream in self.machine.take_woken():
             if link := self.links.get(stream):
                 while (response := self.machine.next_message(stream)) is not None:
                     self.world.note("daemon ->", link.rank.number, response)
-                    self.world.promises.daemon_sent(link, response)
+                    self.world.tell("daemon_sent", link, response)
                     link.send(link.down, response)
                 if stream.ended:
                     link.sever()
@@ -167,9 +222,10 @@ class Daemon(Process):
 
 
 class Rank(Process):
-    def __init__(self, world, number, restored):
+    def __init__(self, world, team, number, restored):
         super().__init__(world)
-        self.number = number
+        self.team, self.number, self.host = team, number, world.hosts[number]
+        self.host.changes += 1
         tbes = world.scenario.specs[number]
         self.tables = [
             TrackingStore(tbe, specs, ids={spec.name: restored.get(spec.name, 0) for spec in specs})
@@ -181,11 +237,15 @@ class Rank(Process):
             rank=number,
             world_size=world.scenario.world_size,
             incarnation=str(world.rng.random()),
+            job=world.job_name,
+            host=world.scenario.host_names[number],
+            footprint=Footprint(ddr=TierUse(dense=self.host.footprint)),
+            **if_new(memory_limit_id=str(world.scenario.hosts[number])),
         )
         self.machine = WorkerMachine(declaration, self.stores.counts())
         self.machine.take_stats(self.stores.measures(), world.now)
         self.specs = declaration.specs
-        self.link = None
+        self.link, self._charged = None, (None, 0)
         self.after(0, self.dial)
 
     @property
@@ -194,18 +254,30 @@ class Rank(Process):
 
     @property
     def charged(self):
-        sizes = (
-            (spec.fixed_bytes + count * spec.row_bytes, spec.placement)
-            for spec, count in zip(self.specs, self.stores.counts(), strict=True)
+        """Asked after every event, so it is kept until the counts change."""
+        counts = [count for store in self.tables for count in store.ids.values()]
+        if counts != self._charged[0]:
+            sizes = (
+                (spec.fixed_bytes + count * spec.row_bytes, spec.placement.replicas if spec.placement else 1)
+                for spec, count in zip(self.specs, counts, strict=True)
+            )
+            self._charged = counts, sum(-(-size // replicas) for size, replicas in sizes)
+        return self._charged[1]
+
+    @property
+    def is_heard(self):
+        link, now = self.link, self.world.now
+        reachable = link and not link.broken and now >= self.world.unreachable_until[self.number]
+        return bool(
+            reachable and self.machine.answered and now >= max(self.stopped_until, link.daemon.stopped_until)
         )
-        return sum(-(-size // (placement.replicas if placement else 1)) for size, placement in sizes)
 
     def measure(self):
         """Made-up curves and scores. They change at random, so adaptive shares keep moving."""
         if self.machine.wants_stats(self.world.now):
             rng, adapts = (
                 self.world.rng,
-                self.world.scenario.config.split == "adaptive" and self.world.growing,
+                self.world.config.split == "adaptive" and self.world.growing,
             )
             for store in self.tables:
                 names = list(store.ids) if adapts else []
@@ -231,13 +303,13 @@ class Rank(Process):
         if link is self.link:
             self.link = None
             self.machine.disconnect()
-            self.world.promises.rank_lost_stream(self)
+            self.world.tell("rank_lost_stream", self)
             self.after(self.world.rng.uniform(0.05, 1), self.dial)
 
     def receive(self, link, response):
         if link is self.link:
             self.machine.receive(response, self.world.now)
-            self.world.promises.rank_received(self, response)
+            self.world.tell("rank_received", self, response)
             self.pump()
 
     def pump(self):
@@ -246,7 +318,9 @@ class Rank(Process):
             and self.world.now >= self.stopped_until
             and (request := self.machine.poll(self.world.now))
         ):
-            self.world.promises.rank_sent(self, request)
+            memory = (request.hello.report if request.HasField("hello") else request.report).host_memory
+            memory.total_bytes, memory.free_bytes = self.host.total, self.host.free
+            self.world.tell("rank_sent", self, request)
             self.link.send(self.link.up, request)
         self.wake_at(self.machine.next_due, self.pump)
 
@@ -256,12 +330,17 @@ class Team(Process):
 
     def __init__(self, world, numbers, restored):
         super().__init__(world)
-        self.ranks = [Rank(world, number, restored) for number in numbers]
-        self.rate = world.rng.choice([5, 30, 150])
+        self.ranks = [Rank(world, self, number, restored) for number in numbers]
+        self.rate = world.rng.choice([10, 50, 200, 500])
         self.burst = 1
-        self.failing_until = 0.0
+        self.failing_until = self.seconds_trained = 0.0
+        self._rooms, self._asked = {}, deque(maxlen=LATELY)
         self._begin_by = world.now + START_TIMEOUT
         self.after(0, self._await_grants)
+
+    @property
+    def is_failing(self):
+        return self.world.now < self.failing_until
 
     def _await_grants(self):
         if self.world.now < self._begin_by and not all(rank.machine.has_grant for rank in self.ranks):
@@ -273,28 +352,46 @@ class Team(Process):
             [rank.machine.start(rank.stores.counts()) for rank in self.ranks], [None] * len(self.ranks)
         )
 
-    def add(self, wanted):
+    def _add(self, wanted):
+        admitted = {}
         for rank in self.ranks:
-            before = rank.charged
+            charged, ids = rank.charged, rank.ids
             for store in rank.tables:
                 store.add({name: wanted[name] for name in store.ids})
-            self.world.promises.rank_grew(rank, before)
+            admitted[rank] = {name: count - ids[name] for name, count in rank.ids.items()}
+            self.world.tell("rank_grew", rank, charged)
+        self.world.note("ranks", [rank.number for rank in self.ranks], "ask", wanted, "get", admitted[rank])
+        self.world.tell("team_asked", self, wanted, admitted)
+        self._asked.append(wanted)
+
+    @property
+    def was_full(self):
+        return any(map(self._was_full, self.ranks))
+
+    def _was_full(self, rank):
+        """Whether the rank lacked room for the largest recent step of each table, with some to spare."""
+        widest = (max(other.specs[n].row_bytes for other in self.ranks) for n in range(len(rank.specs)))
+        largest = (max((step[spec.name] for step in self._asked), default=0) for spec in rank.specs)
+        return self._rooms[rank] < 1.2 * sum(map(mul, widest, largest)) + 64
 
     def _train(self):
-        if self.world.growing:
+        world = self.world
+        if world.growing:
             most, self.burst = self.rate * self.burst, 1
-            self.add(
-                {
-                    spec.name: self.world.rng.randint(0, most if spec.evictable else 5)
-                    for spec in self.ranks[0].specs
-                }
+            rates = {
+                s.name: most if s.evictable else world.scenario.vocabulary_rate for s in self.ranks[0].specs
+            }
+            self._add(
+                {name: world.rng.randint(0, rate) * (name not in world.idle) for name, rate in rates.items()}
             )
+        self._rooms = {rank: rank.machine.allowance.granted - rank.charged for rank in self.ranks}
+        world.tell("step_ends", self)
+        steps = []
         for rank in self.ranks:
             rank.measure()
-            self.world.promises.step_begins(rank)
-        steps = [
-            rank.machine.step(rank.stores.counts(), self.world.now) or _finished() for rank in self.ranks
-        ]
+            world.tell("step_begins", rank)
+            step = rank.machine.step(rank.stores.counts(), world.now, **if_new(free_bytes=rank.host.free))
+            steps.append(step or _finished())
         self._drive(steps, [None] * len(steps))
 
     def _drive(self, steps, answers):
@@ -305,15 +402,16 @@ class Team(Process):
                 requests.append(answer if isinstance(answer, Agree) else step.send(answer))
             except StopIteration:
                 requests.append(None)
-                self.world.promises.rank_stepped(rank)
+                self.world.tell("rank_stepped", rank)
             if requests[-1] and not isinstance(requests[-1], Agree):
-                self.world.promises.rank_evicts(self, rank, requests[-1])
+                self.world.tell("rank_evicts", self, rank, requests[-1])
             rank.pump()
         if any(requests):
             self.after(self.world.rng.expovariate(100), lambda: self._answer(steps, requests))
         else:
-            self.world.promises.team_stepped(self)
-            self.after(self.world.rng.uniform(0.1, 0.5), self._train)
+            self.world.tell("team_stepped", self)
+            self.seconds_trained += (seconds := self.world.rng.uniform(0.1, 0.9))
+            self.after(seconds, self._train)
 
     def _answer(self, steps, requests):
         if all(isinstance(request, Agree) for request in requests):
@@ -327,10 +425,15 @@ class Team(Process):
         for rank, request in zip(self.ranks, requests, strict=True):
             if request is None or isinstance(request, Agree):
                 answers.append(request)
-            elif self.world.now < self.failing_until:
+            elif self.is_failing:
                 answers.append((rank.stores.counts(), "RuntimeError('on purpose')"))
             else:
+                before = rank.ids
                 answers.append(rank.stores.evict(request.keep))
+                for name, left in rank.ids.items():
+                    if left < before[name]:
+                        self.world.note("rank", rank.number, "trims", name, before[name], "to", left)
+                        self.world.tell("rows_dropped", rank, name, before[name], left, request.command_id)
         self._drive(steps, answers)
 
 

@@ -4,6 +4,7 @@ import itertools
 
 from evictd.config import Config
 from evictd.job.in_memory import InMemoryJob
+from evictd.job.machine import CoordinatorMachine
 from evictd.job.status import snapshot
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent.binding import Stores
@@ -29,12 +30,12 @@ class Rig(InMemoryJob):
     def join_all(self, tbes):
         return [self.join(rank, tbes) for rank in range(self.world_size)]
 
-    def restart(self):
+    def restart(self, running=None):
         """A new coordinator that knows nothing. Workers are cut off until they `connect`."""
         for peer in self.peers.values():
             peer.machine.disconnect()
         self.peers.clear()
-        self.coordinator = type(self.coordinator)(self.coordinator.config, self.now)
+        self.coordinator = CoordinatorMachine(self.coordinator.config, self.now, running=running)
 
     def wait(self, seconds):
         for _ in range(round(seconds / 0.25)):
@@ -81,7 +82,12 @@ class Trainer:
         """Add IDs, end the step, and let a tenth of a second pass."""
         for store in self.tables:
             store.add({name: count for name, count in new_ids.items() if name in store.ids})
-        self.stores.step(self.machine, self.rig.now, agree=lambda request: request.values)
+        self.stores.step(
+            self.machine,
+            self.rig.now,
+            agree=lambda request: request.values,
+            read_free_bytes=lambda: self.peer.host_memory()[1],
+        )
         self.rig.exchange(0.1)
 
     def connect(self):

@@ -47,6 +47,28 @@ def in_mib(root):
     return memory.total // MiB, memory.free // MiB
 
 
+def test_a_limit_is_named_by_its_machine_and_its_cgroup(tmp_path):
+    def limit_id(cgroup, boot_id="one"):
+        machine(tmp_path, f"0::/{cgroup}\n", V2_MOUNT.format("/sys/fs/cgroup"))
+        write(tmp_path, {"proc/sys/kernel/random/boot_id": f"{boot_id}\n"})
+        return HostMemoryReader(tmp_path).limit_id()
+
+    limits = {
+        "free1": "max",
+        "free2": "max",
+        "pod1": 1024,
+        "pod2": 1024,
+        "pod1/a": "max",
+        "pod1/b": 1024,
+        "pod1/c": 512,
+    }
+    for cgroup, limit in limits.items():
+        v2(tmp_path / "sys/fs/cgroup" / cgroup, limit, used=1)
+    assert limit_id("free1") == limit_id("free2") != limit_id("free1", boot_id="another")
+    assert limit_id("pod1/a") == limit_id("pod1/b") == limit_id("pod1")
+    assert len({limit_id(cgroup) for cgroup in ("free1", "pod1", "pod2", "pod1/c")}) == 4
+
+
 def test_without_cgroups_it_is_the_machine(tmp_path):
     machine(tmp_path)
     assert HostMemoryReader(tmp_path).read() == MACHINE

@@ -47,7 +47,7 @@ class _Cgroup:
         self._limits = [_KernelFile(folder / name) for name in version.limits if (folder / name).exists()]
         self._usage = _KernelFile(folder / version.usage)
         self._stat = _KernelFile(folder / "memory.stat")
-        self._cache_keys = version.cache_keys
+        self._cache_keys, self._inode = version.cache_keys, folder.stat().st_ino
         # A v1 container cannot see the cgroups above its own, but it is told their smallest limit.
         self._inherited: list[int] = []
         if top and (inherited := _field(self._stat.read(), b"hierarchical_memory_limit")):
@@ -55,6 +55,10 @@ class _Cgroup:
 
     def _own_limits(self) -> list[int]:
         return [int(text) for file in self._limits if (text := file.read().strip()) != b"max"]
+
+    def identity(self) -> str:
+        """No two cgroups of a machine have one inode. Those above a container are known only by their limit."""
+        return f"above:{self._inherited[0]}" if self._inherited else f"cgroup:{self._inode}"
 
     def read(self, machine_total: int) -> HostMemory | None:
         """None if this level sets no limit that could bind."""
@@ -73,6 +77,19 @@ class HostMemoryReader:
     def __init__(self, root: Path = Path("/")) -> None:
         self._meminfo = _KernelFile(root / "proc/meminfo")
         self._cgroups = _find_cgroups(root)
+        self._boot_id = root / "proc/sys/kernel/random/boot_id"
+
+    def limit_id(self) -> str:
+        """Every container on a machine reads the same boot ID. The cgroup with the tightest limit is added to it."""
+        machine, total = (
+            self._boot_id.read_text().strip(),
+            (_field(self._meminfo.read(), b"MemTotal:") or 0) * 1024,
+        )
+        # Of equal limits the outermost binds first, and may be shared.
+        limits = [
+            (level.total, cgroup) for cgroup in reversed(self._cgroups) if (level := cgroup.read(total))
+        ]
+        return f"{machine}/{min(limits, key=lambda limit: limit[0])[1].identity()}" if limits else machine
 
     def read(self) -> HostMemory | None:
         meminfo = self._meminfo.read()
@@ -93,6 +110,14 @@ def read_host_memory() -> HostMemory | None:
     except (OSError, ValueError):
         _own_reader.cache_clear()  # the process may have been moved, and its old cgroup removed
         return None
+
+
+def memory_limit_id() -> str:
+    """The same text for all processes that share this one's limit, whatever their host names; empty if unknown."""
+    try:
+        return _own_reader().limit_id()
+    except (OSError, ValueError):
+        return ""
 
 
 @cache

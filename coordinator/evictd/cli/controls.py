@@ -94,7 +94,7 @@ def pause(client: Client, as_json: bool) -> None:
     """Stop the rule's triggers; the ceiling still holds."""
     answer = client.call(operator.SetPausedRequest(paused=True))
     _confirm(
-        "Paused. At the ceiling, workers will turn new IDs away and evict by themselves.",
+        "Paused. At the ceiling, workers will make room for new IDs by themselves.",
         answer.stored,
         as_json,
     )
@@ -110,20 +110,29 @@ def resume(client: Client, as_json: bool) -> None:
 
 @click.command("set-target")
 @click.argument("size", required=False)
-@click.option("--clear", is_flag=True, help="Return to the configured target.")
+@click.option(
+    "--ceiling", metavar="SIZE", help="The hard line.  [default: its configured ratio to the target]"
+)
+@click.option("--clear", is_flag=True, help="Return to the configured target and ceiling.")
 @click.option("--force", is_flag=True, help="Allow a target under 1% of what the tables hold.")
 @json_option
 @with_client
-def set_target(client: Client, size: str | None, clear: bool, force: bool, as_json: bool) -> None:
+def set_target(
+    client: Client, size: str | None, ceiling: str | None, clear: bool, force: bool, as_json: bool
+) -> None:
     """Override the memory target, such as with 8GiB.
 
-    The ceiling keeps its ratio to the target.
+    With --ceiling alone, the target stays at what it is now.
     """
-    if clear == (size is not None):
-        raise InputError("give either a SIZE, such as 8GiB, or --clear")
-    answer = client.call(
-        operator.SetTargetRequest(memory_target=None if clear else parse_size(size), force=force)
-    )
+    if clear == (size is not None or ceiling is not None):
+        raise InputError("give either a SIZE, such as 8GiB, and perhaps a --ceiling, or else --clear")
+    request = operator.SetTargetRequest(memory_target=None if size is None else parse_size(size), force=force)
+    if ceiling is not None:
+        request.ceiling, before = parse_size(ceiling), client.status(limit=1)
+        if not before.uptime_seconds:  # such a daemon would take the target, and pass over the ceiling
+            raise InputError(f"the daemon at {client.address} is too old for --ceiling; nothing was changed")
+        request.memory_target = request.memory_target or before.memory_target
+    answer = client.call(request)
     status = client.status(limit=1)
     sizes = map(format_size, (status.memory_target, status.ceiling, status.bytes))
     _confirm(

@@ -12,9 +12,13 @@ from evictd.config import Config, load_config, offline_tables
 from evictd.config_file import read_toml
 from evictd.planned_job import read_planned_job
 from evictd_core.errors import InputError, printable
-from evictd_core.rule import Rule, TableRule
+from evictd_core.rule import Floor, Rule, TableRule
 from evictd_core.units import format_size, parse_count
 
+_FLOORS = {
+    Floor.UNEVICTABLE_TABLES: "tables that are not evictable leave under a tenth of the target",
+    Floor.FIXED_BYTES: "its fixed bytes leave its rows little or nothing of its share",
+}
 _config_argument = click.argument("path", metavar="CONFIG", type=click.Path(path_type=Path))
 
 
@@ -28,15 +32,18 @@ def check(path: Path, as_json: bool) -> None:
         read_planned_job(path)
     rule = _rule(config, path)
     ids = dict.fromkeys(rule.tables, 0)
+    warnings = _doubts(config, read_toml(path).values.get("memory_target"), rule)
     if as_json:
-        print_json(_document(config, rule, ids))
+        print_json(_document(config, rule, ids) | {"warnings": warnings})
         return
     screen = console()
-    screen.print(printable(f"{path} is valid. {_headline(config)}"))
+    screen.print(printable(f"{path} is valid{', but see below' * bool(warnings)}. {_headline(config)}"))
     if rule.tables:
         screen.print("", _shares_table(rule, ids, None))
     else:
         screen.print("It lists no tables; the workers will declare them.")
+    for warning in warnings:
+        screen.print(printable(f"Warning: {warning}"), style="yellow")
 
 
 @click.command()
@@ -73,6 +80,8 @@ def explain(path: Path, counts: tuple[str, ...], as_json: bool) -> None:
         )
         return
     shares = rule.shares(ids)
+    for name, floor in rule.at_floor(ids).items():
+        screen.print(printable(f"{name} is at its floor: {_FLOORS[floor]}"))
     for tbe, tables in rule.tbes.items():
         if verdict := verdicts.get(tbe):
             screen.print(printable(f"{tbe} fires ({', '.join(verdict.reasons)}): {verdict.cause}"))
@@ -85,6 +94,17 @@ def _rule(config: Config, path: Path) -> Rule:
     target = None if config.memory_target == "auto" else config.memory_target
     start = {table.name: table.trigger_count or 1 for table in tables} if config.split == "adaptive" else None
     return Rule(tables, target, victims=config.victims, weights=start)
+
+
+def _doubts(config: Config, written_target: object, rule: Rule) -> list[str]:
+    target = config.memory_target
+    if target != "auto" and target < 2**20 and not str(written_target).strip()[-1].isalpha():
+        return [
+            f"memory_target has no unit, so it is {target:,} bytes. If you meant more, write it as in "
+            f'"{target}GiB". A daemon holds back a target under 1% of what the tables hold.'
+        ]
+    floors = rule.at_floor(dict.fromkeys(rule.tables, 0))
+    return [f"table {name!r} is at its floor: {_FLOORS[floor]}." for name, floor in floors.items()]
 
 
 def _parse_counts(counts: tuple[str, ...], rule: Rule) -> dict[str, int]:

@@ -36,6 +36,16 @@ from evictd.config import load_config
     "--reserved", metavar="FRACTION", help="The part of a host's memory that is not usable.  [default: 0.15]"
 )
 @click.option("--min-free", metavar="FRACTION", help="Evict when a host has less free.  [default: 0.05]")
+@click.option(
+    "--pressure-grace",
+    metavar="TIME",
+    help="How long others must keep a host short before a cut.  [default: 5s]",
+)
+@click.option(
+    "--pressure-floor",
+    metavar="FRACTION",
+    help="The part of its rows that a short host keeps.  [default: 0.5]",
+)
 @click.option("--observe", is_flag=True, help="Decide, log and export, but command and limit nothing.")
 @click.option("--job", metavar="NAME", help="Serve only this job.  [default: the first to connect]")
 @click.option(

@@ -10,13 +10,14 @@ from google.protobuf.message import DecodeError, Message
 
 from evictd.daemon.access import Context, Tokens
 from evictd.daemon.answers import Outbox, history
-from evictd.daemon.state_file import write_overrides
+from evictd.daemon.state_file import as_fields, write_overrides
 from evictd.daemon.streams import StreamServer
+from evictd.job import manual
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.refusals import Code, Refusal, malformed
 from evictd.job.status import snapshot
 from evictd_core.errors import InputError
-from evictd_core.units import LARGEST
+from evictd_core.units import LARGEST, format_size
 from evictd_proto.v1 import operator_pb2 as operator
 
 _DESCRIPTOR = operator.DESCRIPTOR.services_by_name["OperatorService"]
@@ -48,32 +49,40 @@ class Operators:
         return history(self._machine.journal, request)
 
     def Evict(self, request: operator.EvictRequest) -> operator.EvictResponse:
-        return self._machine.evict(request, self._now())
+        return manual.evict(self._machine.job, request, self._now())
 
     def SetPaused(self, request: operator.SetPausedRequest) -> operator.SetPausedResponse:
-        stored = self._override(self._machine.overrides.memory_target or None, paused=request.paused)
-        return operator.SetPausedResponse(stored=stored)
+        overrides = operator.Overrides()
+        overrides.CopyFrom(self._machine.overrides)
+        overrides.paused = request.paused
+        return operator.SetPausedResponse(stored=self._override(overrides))
 
     def SetTarget(self, request: operator.SetTargetRequest) -> operator.SetTargetResponse:
         if request.HasField("memory_target") and not 0 < request.memory_target <= LARGEST:
             raise malformed(f"a memory target is from 1 to 2^53 bytes, not {request.memory_target}")
+        if request.HasField("ceiling") and not 0 < request.memory_target < request.ceiling <= LARGEST:
+            sizes = format_size(request.ceiling), format_size(request.memory_target)
+            raise malformed("the ceiling, {}, must be more than the target, {}".format(*sizes))
         if request.memory_target and not request.force:
             self._machine.check_target(request.memory_target)
-        stored = self._override(request.memory_target or None, paused=self._machine.overrides.paused)
-        return operator.SetTargetResponse(stored=stored)
+        overrides = operator.Overrides(
+            memory_target=request.memory_target or None,
+            ceiling=request.ceiling or None,
+            paused=self._machine.overrides.paused,
+        )
+        return operator.SetTargetResponse(stored=self._override(overrides, force=request.force))
 
     def ClearOverrides(self, _request: operator.ClearOverridesRequest) -> operator.ClearOverridesResponse:
-        return operator.ClearOverridesResponse(stored=self._override(None, paused=False))
+        return operator.ClearOverridesResponse(stored=self._override(operator.Overrides()))
 
     def RemoveRank(self, request: operator.RemoveRankRequest) -> operator.RemoveRankResponse:
         self._machine.remove_rank(request.rank, self._now())
         return operator.RemoveRankResponse()
 
-    def _override(self, memory_target: int | None, *, paused: bool) -> bool:
+    def _override(self, overrides: operator.Overrides, *, force: bool = False) -> bool:
         """A full disk must not stop an operator from stepping in, so the change holds even if it is not stored."""
-        overrides = operator.Overrides(memory_target=memory_target, paused=paused)
-        self._machine.override(overrides)
-        self._machine.journal.info("overridden", memory_target=memory_target, paused=paused)
+        self._machine.override(overrides, force=force)
+        self._machine.journal.info("overridden", **as_fields(overrides))
         if self._state_file is None:
             return False
         try:

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import resource
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -20,11 +22,11 @@ from evictd.daemon.handshakes import Handshakes
 from evictd.daemon.logs import log, set_up_logging
 from evictd.daemon.metrics import Reading
 from evictd.daemon.reloading import Reloader, content_of
-from evictd.daemon.state_file import read_overrides, state_path
+from evictd.daemon.state_file import as_fields, read_mark, read_overrides, state_path, write_mark
 from evictd.daemon.streams import SERVICE, StreamServer
 from evictd.daemon.web import WebServer
 from evictd.job.checks import MAX_MESSAGE_BYTES, MAX_WORKERS
-from evictd.job.machine import CoordinatorMachine
+from evictd.job.machine import CoordinatorMachine, RunningJob
 from evictd.job.status import VERSION
 
 SERVER_OPTIONS = (
@@ -60,12 +62,27 @@ def _tune_process() -> None:
     gc.set_threshold(20_000, 20, 100)
 
 
+def _store_mark(state_file: Path | None, running: RunningJob | None) -> None:
+    try:
+        if state_file:
+            write_mark(state_file, running)
+    except OSError as error:
+        log(logging.WARNING, "state_not_stored", {"file": str(state_file), "cause": error.strerror})
+
+
 async def _serve(
     config: Config, load: Callable[[], Config], config_path: Path | None, content: bytes | None
 ) -> None:
     loop = asyncio.get_running_loop()
     tokens, state_file = Tokens(config), state_path(config)
-    machine = CoordinatorMachine(config, loop.time(), log=log, epoch=time.time() - loop.time())
+    machine = CoordinatorMachine(
+        config,
+        loop.time(),
+        log=log,
+        epoch=time.time() - loop.time(),
+        running=read_mark(state_file),
+        remember=partial(_store_mark, state_file),
+    )
     machine.override(overrides := read_overrides(state_file))
     streams = StreamServer(machine, tokens)
     reloader = Reloader(load, machine, streams, tokens)
@@ -104,10 +121,7 @@ async def _serve(
             version=VERSION,
         )
         if overrides.memory_target or overrides.paused:
-            target = overrides.memory_target or None
-            journal.warn(
-                "overrides_restored", memory_target=target, paused=overrides.paused, file=str(state_file)
-            )
+            journal.warn("overrides_restored", **as_fields(overrides), file=str(state_file))
 
         await stopping.wait()
         journal.info("stopping")

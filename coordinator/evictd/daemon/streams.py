@@ -13,7 +13,7 @@ from evictd.daemon.access import Context, Tokens
 from evictd.job.checks import HELLO_TIMEOUT, MAX_WORKERS, check_limit
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.refusals import Code, Refusal, malformed
-from evictd.job.roster import Stream
+from evictd.job.streams import Stream
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["CoordinatorService"].full_name
@@ -136,7 +136,7 @@ class StreamServer:
             del self._links[stream]
 
     def _give_up_on_hello(self, stream: Stream) -> None:
-        if not stream.worker and not stream.ended:
+        if not (stream.ended or self._machine.has_greeted(stream)):
             reason = f"no hello within {HELLO_TIMEOUT:.0f} s"
             self._machine.refuse(stream, Refusal(Code.DEADLINE_EXCEEDED, reason), self._loop.time())
             self.run()

@@ -5,195 +5,151 @@ A rise is paid for only out of what is not booked, so bytes move to one worker o
 confirmed giving them up. A silent worker confirms nothing, and so keeps what it has.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
-from evictd.job.roster import Roster, Stream, Worker
+from evictd.job.accounts import Account
+from evictd.job.budget import Budget
+from evictd.job.commands import Commands
+from evictd.job.hosts import Hosts
+from evictd.job.parts import Parts
+from evictd.job.pressure import Pressure
+from evictd.job.rebalancing import Rebalancing
+from evictd.job.roster import Roster, Worker
+from evictd.job.streams import Streams
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 LEARNING_TIME = 3.0
 """Seconds after the daemon's start in which workers that hold an earlier daemon's grants will have called."""
-PATIENCE = 2.0
-"""Seconds that a worker has to give bytes up, before the others plan without them."""
-PLENTY_OF_STEPS = 256
-EVEN_PART = 0.2
-"""The part of the free room that is shared evenly, so that an idle worker can start to grow."""
+SCARCE_FOR = 10.0
+"""Seconds for which grants stay firm once room has run short, since it will again before a grant can be sent."""
+_EARLIER_RUN = "an earlier daemon ran this job, and ranks that have not called yet may hold all of its memory"
+_SHORT_HOST = "the host is short of memory"
 
 
 class Allowances:
-    def __init__(self, roster: Roster, started: float, wake: Callable[[Stream], None]) -> None:
-        self._roster = roster
-        self._wake = wake
-        self._learned_at = started + LEARNING_TIME
+    def __init__(
+        self,
+        budget: Budget,
+        roster: Roster,
+        hosts: Hosts,
+        pressure: Pressure,
+        parts: Parts,
+        commands: Commands,
+        streams: Streams,
+        *,
+        daemon_started: float,
+        was_running: bool,
+    ) -> None:
+        """With `was_running`, an earlier daemon is known to have granted to this job."""
+        self._budget, self._roster, self._hosts, self._pressure = budget, roster, hosts, pressure
+        self._parts, self._commands, self._streams = parts, commands, streams
+        self.accounts: dict[Worker, Account] = {}
+        self._learned_at, self._was_running = daemon_started + LEARNING_TIME, was_running
         self._inherited: int | None = None
         """The sum of the allowances that workers brought from an earlier daemon, if any did."""
         self.stale = False
         """Set when something calls for `rebalance`."""
         self._waiting = False
-        self._passed_at = started
+        self._passed_at = self._parts_checked_at = self._scarce_until = daemon_started
 
     def join(self, worker: Worker, report: pb.Report, *, was_missing: bool) -> None:
         """Start a stream's books from its hello. Grants on the last stream can no longer arrive."""
-        worker.granted = report.allowance_bytes if report.HasField("allowance_bytes") else None
-        worker.booked = max(worker.granted or 0, worker.held)
-        worker.granted_room = worker.booked - worker.held
-        worker.demand, worker.needs, worker.refused_step = report.demand_bytes, report.needs_bytes, -1
-        if worker.granted is None:
-            worker.restored = any(report.ids)
-        elif was_missing:
-            self._inherited = (self._inherited or 0) + worker.granted
+        earlier = self.accounts.get(worker)
+        self.accounts[worker] = account = Account.opened(worker, report, self._streams, earlier)
+        if account.granted is not None and was_missing:
+            self._inherited = (self._inherited or 0) + account.granted
         self.stale = True
 
-    def note(self, worker: Worker, report: pb.Report, stream: Stream) -> None:
-        worker.demand, worker.needs = report.demand_bytes, report.needs_bytes
-        evictions = report.evictions
-        if (
-            evictions
-            and worker.granted is not None
-            and any(eviction.command_id == 0 for eviction in evictions)
-        ):
-            # A worker that evicts by itself keeps the room that it frees, even if it had been told to shrink.
-            worker.granted = max(
-                worker.granted, report.allowance_bytes * (report.grant_serial == stream.grant_serial)
-            )
-        before = worker.booked
-        confirmed = max(report.allowance_bytes, worker.held, worker.granted or 0)
-        worker.booked = confirmed if report.grant_serial == stream.grant_serial else max(before, confirmed)
-        running_low = 2 * (worker.booked - worker.held) < worker.granted_room
-        if running_low:
-            worker.granted_room = worker.booked - worker.held
-        if running_low or worker.needs or (self._waiting and (worker.booked < before or evictions)):
+    def leave(self, worker: Worker) -> None:
+        del self.accounts[worker]
+
+    def note(self, worker: Worker, report: pb.Report) -> None:
+        account = self.accounts[worker]
+        booked = account.booked
+        if account.note(report) or (self._waiting and (account.booked < booked or report.evictions)):
             self.stale = True
 
-    def look_again(self, now: float, heartbeat: float) -> None:
+    def mark_stale(self) -> None:
+        self.stale = True
+
+    def shares_changed(self) -> None:
+        self.stale, self._parts_checked_at = True, -self._roster.timing.heartbeat
+        if self._budget.config.scope == "rank":
+            self._retell(self.accounts)
+
+    def look_again(self, now: float) -> None:
         """Timeouts end without a report. While none is running, a rare pass is enough to even things out."""
-        if self._waiting or self._roster.missing or now - self._passed_at >= 2 * heartbeat:
+        if (
+            self._waiting
+            or self._roster.missing
+            or now - self._passed_at >= self._roster.timing.heartbeat * 2
+        ):
             self.stale, self._passed_at = True, now
 
-    def lift(self) -> None:
-        """Tell workers that there is no allowance."""
+    def next_message(self, worker: Worker) -> pb.AttachResponse | None:
+        grant = self.accounts[worker].take_grant()
+        if grant is None:
+            return None
+        if worker.protocol > 1 and not grant.unlimited:
+            grant.part_ids.extend(self._parts.tell(worker))
+        return pb.AttachResponse(grant=grant)
+
+    def rebalance(self, now: float) -> None:
         self.stale = False
-        for worker in self._roster.workers.values():
-            if worker.stream and worker.stream.grant_serial == 0:
-                self._send(worker.stream, pb.Grant(unlimited=True))
+        self._parts.look_again()
+        if self._budget.config.observe:
+            for account in self.accounts.values():
+                account.lift()
+        elif halt := self._budget.halt:
+            self._waiting = True
+            for account in self.accounts.values():
+                account.stop(halt, now)
+        elif (pool := self._pool(now)) is not None and self.accounts:
+            if now - self._parts_checked_at >= self._roster.timing.heartbeat:
+                self._parts_checked_at = now
+                self._retell(self._parts.outdated())
+            self._share(pool, now)
 
-    def freeze(self, now: float) -> None:
-        """Admit nothing. Nobody is refused either, since evicting would not help."""
-        self.stale, self._waiting = False, True
-        for worker in self._roster.workers.values():
-            if worker.live and (worker.granted != 0 or self._wants_an_answer(worker, now)):
-                self._grant(worker, 0, now)
+    def _retell(self, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            self.accounts[worker].retell()
 
-    def rebalance(self, ceiling: int, now: float, *, relief_is_coming: bool, even: bool) -> None:
-        """With `even`, each rank is held to an even part of the ceiling, whatever its demand."""
-        self.stale = False
-        pool = self._pool(ceiling, now)
-        if pool is None or not self._roster.workers:
-            return
-        everyone = self._roster.workers.values()
-        unbooked = pool - sum(worker.booked for worker in everyone)
-        movable = [w for w in everyone if w.live and (w.needs or not self._is_dragging(w, now))]
-        free = unbooked + sum(worker.booked - worker.held for worker in movable)
-        if even:
-            part = ceiling // self._roster.world_size
-            rooms = {w: max(0, min(part - w.held, _host_room(w))) for w in movable}
-        else:
-            rooms = _share_out(free, movable)
-
-        rising = [w for w in movable if _should_rise(w, rooms[w], free // len(movable))]
-        shortfall = sum(max(0, w.held + rooms[w] - w.booked) for w in rising) - unbooked
-        reclaiming = self._reclaim(shortfall, rooms, now)
-        self._waiting = shortfall > 0 or any(worker.needs for worker in movable)
-        for worker in sorted(rising, key=lambda w: -w.needs):
-            allowance = max(0, min(worker.held + rooms[worker], worker.booked + unbooked))
-            if worker.granted is None and reclaiming and 2 * (allowance - worker.held) < rooms[worker]:
-                continue  # it is waiting to start, and a fuller first allowance is moments away
-            if worker.granted is None or allowance > max(worker.granted, worker.held):
-                unbooked -= max(0, allowance - worker.booked)
-                self._grant(worker, allowance, now)
-
-        for worker in movable:
-            if not worker.needs or worker.granted is None:
-                continue
-            # Restored rows are for the rule to judge, and the room reserved for a missing rank may yet come free.
-            spared = relief_is_coming or (worker.restored and self._roster.missing and free < 0)
-            if rooms[worker] < worker.needs and not spared and worker.step > worker.refused_step:
-                worker.refused_step = worker.step
-                self._grant(worker, worker.granted, now, refused=True)
-            elif self._wants_an_answer(worker, now):
-                self._grant(worker, worker.granted, now)
-
-    def _pool(self, ceiling: int, now: float) -> int | None:
+    def _pool(self, now: float) -> int | None:
         """The bytes that the ranks seen so far may be booked at in all. None while that cannot be known."""
-        missing = self._roster.missing
+        ceiling, missing = self._budget.ceiling, self._roster.missing
         if not missing:
             return ceiling
         if self._inherited is not None:
             return min(ceiling, self._inherited)  # the missing ranks may hold all the rest
         if now < self._learned_at:
             return None
+        if self._was_running:
+            return 0
         return ceiling * (self._roster.world_size - missing) // self._roster.world_size
 
-    def _reclaim(self, shortfall: int, rooms: dict[Worker, int], now: float) -> bool:
-        """Take room back from those with most to spare. Returns whether any is on its way."""
-        returning = sum(_returning(worker) for worker in rooms)
-        surplus = {w: (w.granted or 0) - w.held - room for w, room in rooms.items()}
-        for worker in sorted((w for w in rooms if surplus[w] > 0), key=lambda w: -surplus[w]):
-            if returning < shortfall or surplus[worker] > _host_room(worker):
-                returning += surplus[worker]
-                self._grant(worker, worker.held + rooms[worker], now)
-        return returning > 0
-
-    def _is_dragging(self, worker: Worker, now: float) -> bool:
-        return _returning(worker) > 0 and now - worker.granted_at > PATIENCE
-
-    def _wants_an_answer(self, worker: Worker, now: float) -> bool:
-        """A full worker that hears nothing takes the coordinator for dead, and evicts by itself."""
-        return worker.needs > 0 and now - worker.granted_at >= 1
-
-    def _grant(self, worker: Worker, allowance: int, now: float, *, refused: bool = False) -> None:
-        assert worker.stream is not None
-        if not _returning(worker) or allowance >= worker.booked or worker.needs:
-            worker.granted_at = now  # a second cut does not renew a slow worker's time for the first
-        worker.granted, worker.booked = allowance, max(worker.booked, allowance)
-        worker.granted_room = allowance - worker.held
-        self._send(worker.stream, pb.Grant(allowance_bytes=allowance, refused=refused))
-
-    def _send(self, stream: Stream, grant: pb.Grant) -> None:
-        stream.grant_serial += 1
-        grant.serial = stream.grant_serial
-        stream.grant = grant
-        self._wake(stream)
-
-
-def _share_out(free: int, workers: list[Worker]) -> dict[Worker, int]:
-    """The room to grow that each worker should have: what the full ones need, and the rest mostly by demand."""
-    needs = sum(worker.needs for worker in workers)
-    met = needs <= free
-    spare = max(0, free - needs if met else free)
-    demand = sum(worker.demand for worker in workers)
-    even = spare * (EVEN_PART if demand else 1) / max(1, len(workers))
-    per_demand = spare * (1 - EVEN_PART) / max(1, demand)
-    return {w: min(w.needs * met + int(even + w.demand * per_demand), _host_room(w)) for w in workers}
-
-
-def _host_room(worker: Worker) -> int:
-    """A host's ranks together may grow into half of its free memory, however far off the ceiling is."""
-    host = worker.host
-    if not host.total:
-        return 2**62
-    return max(0, host.free - host.untouchable) // (2 * len(host.workers) * worker.holding.most_replicas)
-
-
-def _should_rise(worker: Worker, room: int, even_room: int) -> bool:
-    """Small corrections are not worth a message, nor is more room for a worker that has plenty."""
-    if worker.granted is None:
-        return True
-    has = max(0, worker.granted - worker.held)
-    if worker.needs:
-        return has < room
-    return has < 0.7 * room and has < max(even_room // 2, PLENTY_OF_STEPS * worker.demand)
-
-
-def _returning(worker: Worker) -> int:
-    """The bytes that a worker was told to give up and has not confirmed."""
-    return max(0, worker.booked - max(worker.granted or 0, worker.held))
+    def _share(self, pool: int, now: float) -> None:
+        budget, roster, commands = self._budget, self._roster, self._commands
+        halts, host_rooms = {}, {}
+        for worker, account in self.accounts.items():
+            if self._pressure.stops_growth(host := self._hosts.of[worker]):
+                halts[account] = _SHORT_HOST if self._pressure.is_stuck(host, now) else ""
+            elif pool == 0 and roster.missing:
+                halts[account] = _EARLIER_RUN
+            host_rooms[account] = 0 if account in halts else self._hosts.room(worker)
+        rebalancing = Rebalancing(
+            host_rooms,
+            self._parts,
+            now,
+            pool=pool,
+            even_part=budget.ceiling // roster.world_size if budget.config.scope == "rank" else None,
+            evictions_are_owed=bool(commands.pending or commands.falling_short),
+            relief_is_coming=commands.relief_is_coming(now),
+            ranks_are_missing=bool(roster.missing),
+        )
+        rebalancing.move_room()
+        if rebalancing.is_tight:
+            self._scarce_until = now + SCARCE_FOR
+        elif rebalancing.is_roomy:
+            self._scarce_until = now
+        rebalancing.answer(halts, scarce=now < self._scarce_until)
+        self._waiting = rebalancing.is_unfinished

@@ -53,13 +53,13 @@ class Declaration(NamedTuple):
     replica: int
 
     @property
-    def seat(self) -> int:
-        """A number for this part of the table. The copies of one row shard sit side by side."""
+    def piece(self) -> int:
+        """A number for this replica of this block of this row shard. A shard's copies are side by side."""
         return (self.shard * self.definition.blocks + self.block) * self.definition.replicas + self.replica
 
 
 @dataclass(eq=False)
-class Table:
+class JobTable:
     name: str
     column: int
     """Where its figures are in the arrays of `Shards`."""
@@ -114,14 +114,22 @@ class Table:
         )
 
 
+class Measure(NamedTuple):
+    """A report's counts, their bytes, and the part of those that is charged to the worker."""
+
+    ids: Counts
+    bytes: int
+    charged: int
+
+
 @lru_cache(maxsize=64)
-def _shared(sizes: tuple[int, ...]) -> NDArray[np.float64]:
+def _shared(figures: tuple[float, ...]) -> NDArray[np.float64]:
     """Most ranks have the same tables, and one array for them all stays in the CPU's cache."""
-    return np.array(sizes, np.float64)
+    return np.array(figures, np.float64)
 
 
-class Holding:
-    """The parts of tables that one worker holds, as arrays in the order of its hello."""
+class Assignment:
+    """The pieces of tables that one worker holds, as arrays in the order of its hello."""
 
     def __init__(self, declarations: list[Declaration], columns: list[int]) -> None:
         self.columns: Index = np.array(columns, np.intp)
@@ -130,27 +138,38 @@ class Holding:
         """The same cells. Most ranks hold one shard of a run of tables, and a slice is much the quicker."""
         if len({d.shard for d in declarations}) == 1 and columns == list(range(columns[0], columns[-1] + 1)):
             self.cells = declarations[0].shard, slice(columns[0], columns[-1] + 1)
-        self.seats: Index = np.array([d.seat for d in declarations], np.intp)
+        self.pieces: Index = np.array([d.piece for d in declarations], np.intp)
         self.row_bytes = _shared(tuple(d.size.row_bytes for d in declarations))
         self.fixed_bytes = _shared(tuple(d.size.fixed_bytes for d in declarations))
+        self.replicas = _shared(tuple(d.definition.replicas for d in declarations))
+        self.evictable = _shared(tuple(d.definition.evictable for d in declarations))
+        """1 or 0."""
         self._all_fixed_bytes = float(self.fixed_bytes.sum())
-        self.replicas = np.array([d.definition.replicas for d in declarations], np.int32)
         self.most_replicas = int(self.replicas.max(initial=1))
         self.has_copies = any(d.definition.blocks * d.definition.replicas > 1 for d in declarations)
 
-    def same_as(self, other: "Holding") -> bool:
-        return np.array_equal(self.columns, other.columns) and np.array_equal(self.seats, other.seats)
+    @property
+    def kind(self) -> bytes:
+        """Equal for workers that have the same tables at the same sizes."""
+        return b"rank" + self.columns.tobytes() + self.row_bytes.tobytes()
 
-    def measure(self, counts: Sequence[int]) -> tuple[Counts, int, int]:
-        """A report's counts, their bytes, and the part of those that is charged to the worker."""
+    def same_as(self, other: "Assignment") -> bool:
+        return np.array_equal(self.columns, other.columns) and np.array_equal(self.pieces, other.pieces)
+
+    def charge(self, ids: NDArray[np.float64 | np.uint64]) -> int:
+        """The bytes that count against the worker's allowance when its tables hold so many IDs."""
+        if self.most_replicas == 1:
+            return int(self.row_bytes.dot(ids) + self._all_fixed_bytes)
+        return int(np.ceil((ids * self.row_bytes + self.fixed_bytes) / self.replicas).sum())
+
+    def measure(self, counts: Sequence[int]) -> Measure:
         ids = np.asarray(counts, np.uint64)
         # In floats, absurd counts cannot overflow.
         total = float(self.row_bytes.dot(ids)) + self._all_fixed_bytes
         check_plausible("the size of the rank's tables in bytes", total)
-        charged = total
-        if self.most_replicas > 1:
-            charged = np.ceil((ids * self.row_bytes + self.fixed_bytes) / self.replicas).sum()
-        return ids.view(np.int64), int(total), int(charged)
+        return Measure(
+            ids.view(np.int64), int(total), self.charge(ids) if self.most_replicas > 1 else int(total)
+        )
 
 
 def declarations_in(hello: pb.Hello) -> list[Declaration]:
@@ -178,17 +197,19 @@ def declarations_in(hello: pb.Hello) -> list[Declaration]:
 
 class Catalog:
     def __init__(self) -> None:
-        self.tables: list[Table] = []
-        self.by_name: dict[str, Table] = {}
+        self.tables: list[JobTable] = []
+        self.by_name: dict[str, JobTable] = {}
+        self.partial_tbes: set[str] = set()
+        """Those whose tables are not all on every rank."""
 
-    def holding(self, hello: pb.Hello, declarations: list[Declaration], config: Config) -> Holding:
+    def assignment(self, hello: pb.Hello, declarations: list[Declaration], config: Config) -> Assignment:
         """Check a hello against the other ranks' and the config. Nothing changes until `add`."""
-        new: list[Table] = []
+        new: list[JobTable] = []
         columns = []
         for declared in declarations:
             table = self.by_name.get(declared.name)
             if table is None:
-                table = Table(declared.name, len(self.tables) + len(new), declared.definition)
+                table = JobTable(declared.name, len(self.tables) + len(new), declared.definition)
                 new.append(table)
             _check_agreement(hello.rank, declared.name, declared.definition, table.definition)
             size = table.blocks.get(declared.block, declared.size)
@@ -201,17 +222,18 @@ class Catalog:
                 check_thresholds([*self.tables, *new], config)
             except InputError as error:
                 raise conflict(str(error)) from None
-        return Holding(declarations, columns)
+        return Assignment(declarations, columns)
 
-    def add(self, declarations: list[Declaration]) -> None:
+    def add(self, hello: pb.Hello, declarations: list[Declaration]) -> None:
+        self.partial_tbes.update(tbe.name for tbe in hello.tbes if tbe.partial)
         for declared in declarations:
             if declared.name not in self.by_name:
-                self.by_name[declared.name] = Table(declared.name, len(self.tables), declared.definition)
+                self.by_name[declared.name] = JobTable(declared.name, len(self.tables), declared.definition)
                 self.tables.append(self.by_name[declared.name])
             self.by_name[declared.name].add_block(declared.block, declared.size)
 
 
-def check_thresholds(tables: Iterable[Table], config: Config) -> None:
+def check_thresholds(tables: Iterable[JobTable], config: Config) -> None:
     check_trigger_counts(table.rule(config, _NO_SIZE, whole=True) for table in tables)
 
 

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from evictd.job.refusals import Code, Refusal, malformed
-from evictd_core.summaries import MAX_BANDS, SCORE_POINTS
-from evictd_core.tables import AGE_BOUNDS, MAX_NAME_LENGTH
+from evictd_core.tables import MAX_NAME_LENGTH
 from evictd_core.units import LARGEST
-from evictd_proto import PROTOCOL
+from evictd_proto import OLDEST_PROTOCOL, PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 MAX_WORKERS = 65_536
@@ -37,12 +36,13 @@ def check_hello(hello: pb.Hello) -> None:
         reason = f"the worker speaks protocol {hello.protocol} and this daemon {PROTOCOL}; upgrade the daemon"
         raise Refusal(Code.UNIMPLEMENTED, reason)
     if hello.protocol == 0:
-        raise malformed(f"the hello names no protocol; set it to {PROTOCOL}")
+        raise malformed(f"the hello names no protocol; set it to {OLDEST_PROTOCOL}")
     check_limit("the world size", hello.world_size, MAX_WORKERS)
     if hello.rank >= hello.world_size:
         raise malformed(f"rank {hello.rank} does not exist in a world of {hello.world_size}")
     _check_name("job", hello.job, required=False)
     _check_name("host", hello.host, required=False)
+    _check_name("memory limit", hello.memory_limit_id, required=False)
     _check_name("incarnation", hello.incarnation)
     check_plausible("last_command_id", hello.last_command_id, LARGEST)
     for tier in (hello.footprint.ddr, hello.footprint.hbm):
@@ -66,7 +66,7 @@ def check_hello(hello: pb.Hello) -> None:
 
 
 def check_report(report: pb.Report, table_count: int) -> None:
-    """All but the size of the counts, which is checked where they are multiplied out."""
+    """All but the statistics, and the size of the counts, which is checked where they are multiplied out."""
     if len(report.ids) not in (0, table_count):
         raise malformed(f"the report has {len(report.ids)} counts for {table_count} tables")
     largest = max(report.step, report.allowance_bytes, report.demand_bytes, report.needs_bytes)
@@ -78,28 +78,6 @@ def check_report(report: pb.Report, table_count: int) -> None:
                 raise malformed("an eviction's tables, freed_ids and left_ids differ in length")
             _check_table_numbers(eviction.tables, table_count)
             check_plausible("an eviction's count", max([0, *eviction.freed_ids, *eviction.left_ids]), 2**36)
-    if all_stats := report.stats:
-        _check_table_numbers([stats.table for stats in all_stats], table_count)
-        for stats in all_stats:
-            _check_summaries(stats)
-            if len(stats.age_buckets) not in (0, len(AGE_BOUNDS) + 1):
-                raise malformed(f"age_buckets has {len(stats.age_buckets)} counts, not {len(AGE_BOUNDS) + 1}")
-            check_plausible(
-                "a table's stats", max(stats.lookups, stats.misses, stats.turned_away, stats.returns)
-            )
-
-
-def _check_summaries(stats: pb.TableStats) -> None:
-    rows, hits, scores = stats.miss_curve.rows[:], stats.miss_curve.hits[:], stats.scores[:]
-    if not len(rows) == len(hits) <= MAX_BANDS or len(scores) not in (0, SCORE_POINTS):
-        raise malformed(
-            f"a miss curve has up to {MAX_BANDS} bands of rows and hits, and scores number {SCORE_POINTS}"
-        )
-    # A NaN fails every comparison, and so these too.
-    if not (
-        sum(rows) + sum(hits) <= LARGEST and min(rows + hits, default=0) >= 0 and sum(map(abs, scores)) >= 0
-    ):
-        raise malformed("a miss curve or the scores hold a number that is absurd")
 
 
 def _check_name(kind: str, name: str, *, required: bool = True) -> None:

@@ -1,22 +1,26 @@
 """From a decision to a command for each shard, and from acknowledgements back to the decision.
 
 A shard has at most one command out for a table, and its acknowledgement comes with fresh counts, so it is
-never commanded twice on the same counts. Commands are not queued: they are read off `Shards` when a stream
-is ready for them, which also sends them again after a reconnect.
+never commanded twice on the same counts. Commands are not queued: they are read off arrays indexed
+[shard, table] when a stream is ready for them, which also sends them again after a reconnect.
 """
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from evictd.job.catalog import Catalog, Index, Table
+from evictd.job.catalog import Catalog, Index, JobTable
 from evictd.job.journal import Journal
-from evictd.job.roster import Roster, Stream, Worker
-from evictd.job.shards import NOBODY, Mask, Shards
+from evictd.job.roster import Roster, Worker
+from evictd.job.shards import NOBODY, Mask, Shards, widened
+from evictd.job.streams import Streams
 from evictd_core.division import Counts, divide_by_cutoff, divide_keep
 from evictd_core.rule import Reason
+from evictd_core.units import LARGEST
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -24,15 +28,24 @@ FIRST_RETRY = 1.0
 LONGEST_RETRY = 60.0
 OVERDUE = 5.0
 """Seconds after which a command that is still out no longer counts as relief on its way."""
+OBSERVING_REST = 10.0
+"""Seconds between decisions on the same thing when none is carried out."""
 
 
 class Order(NamedTuple):
     """The shards of one table that are to trim, and how far."""
 
-    table: Table
+    table: JobTable
     keep: int
     shards: Index
     limits: Counts
+
+
+class Proviso(NamedTuple):
+    """A command that only these ranks are told of, and that lapses once their host has so much memory free."""
+
+    ranks: Collection[int]
+    while_free_below: int
 
 
 @dataclass
@@ -40,7 +53,9 @@ class _Open:
     decision: operator.Decision
     began: float
     waiting: int
+    proviso: Proviso | None
     abandoned: bool = False
+    declined: bool = False
 
 
 class _Backoff(NamedTuple):
@@ -49,32 +64,131 @@ class _Backoff(NamedTuple):
 
 
 class Commands:
-    def __init__(self, catalog: Catalog, shards: Shards, roster: Roster, journal: Journal) -> None:
-        self._catalog, self._shards, self._roster, self._journal = catalog, shards, roster, journal
+    def __init__(
+        self,
+        catalog: Catalog,
+        shards: Shards,
+        roster: Roster,
+        streams: Streams,
+        journal: Journal,
+        *,
+        observe: bool,
+    ) -> None:
+        self._catalog, self._shards, self._roster = catalog, shards, roster
+        self._streams, self._journal, self._observe = streams, journal, observe
+        shape = (roster.world_size, 0)
+        self._command_id = np.zeros(shape, np.int64)
+        """The command that the shard has yet to acknowledge, or 0."""
+        self._asked = np.zeros(shape, np.int64)
+        """The rows that its last command asked it to keep."""
+        self._owed_part = np.zeros(shape, np.float64)
+        """Until it has trimmed as asked, the fraction of the table's keep limit that it was given; else 0."""
+        self._retry_at = np.zeros(shape, np.float64)
+        """When a shard that did not trim as asked may be asked again."""
         self._open: dict[int, _Open] = {}
-        self.stubborn: dict[str, _Backoff] = {}
+        self._sent_id: dict[Worker, int] = {}
+        self._unsent: set[Worker] = set()
+        self.falling_short: dict[str, _Backoff] = {}
         """Tables with a shard that did not trim as asked."""
+
+    def widen(self, table_count: int) -> None:
+        self._command_id, self._asked = (
+            widened(self._command_id, table_count),
+            widened(self._asked, table_count),
+        )
+        self._owed_part = widened(self._owed_part, table_count)
+        self._retry_at = widened(self._retry_at, table_count)
+
+    def join(self, worker: Worker) -> None:
+        self._sent_id[worker] = 0
+        if self._open:
+            self._unsent.add(worker)
+
+    def leave(self, worker: Worker, emptied: Mask, now: float) -> None:
+        """Give up on the shards that lost their last holder."""
+        del self._sent_id[worker]
+        self._unsent.discard(worker)
+        at = worker.assignment.at[0][emptied], worker.assignment.columns[emptied]
+        ids, counts = np.unique(self._command_id[at], return_counts=True)
+        self._command_id[at] = self._owed_part[at] = self._retry_at[at] = 0
+        for command_id, count in zip(ids.tolist(), counts.tolist(), strict=True):
+            if command_id:
+                self._open[command_id].abandoned = True
+                self._count_off(self._open[command_id], count, now)
+        for name in list(self.falling_short):
+            self._forgive(self._catalog.by_name[name])
+
+    # What is out
 
     @property
     def pending(self) -> int:
         return len(self._open)
 
-    def relief_is_coming(self, now: float) -> bool:
-        newest = next(reversed(self._open.values()), None)
-        return newest is not None and now - newest.began < OVERDUE
+    def standing(self, decision_id: int) -> operator.Decision | None:
+        """The decision, if it is still out and was not withdrawn."""
+        pending = self._open.get(decision_id)
+        return pending.decision if pending and pending.decision.state == "pending" else None
 
-    def divide(self, table: Table, keep: int, shards: Index, now: float) -> Order:
+    def relief_is_coming(self, now: float, worker: Worker | None = None) -> bool:
+        """Whether a command that is not yet overdue is out, for this worker's shards or for any."""
+        newest = (
+            int(self._command_id[worker.assignment.cells].max(initial=0))
+            if worker
+            else max(self._open, default=0)
+        )
+        return self.standing(newest) is not None and now - self._open[newest].began < OVERDUE
+
+    def is_busy(self, table: JobTable) -> bool:
+        """Whether a live shard of the table has a command to carry out."""
+        commanded = self._command_id[: table.definition.shards, table.column] != 0
+        return bool(self._roster.live[self._shards.holders(table)[commanded]].any())
+
+    def is_owed(self, table: JobTable, shards: Index) -> bool:
+        return bool(self._owed_part[shards, table.column].any())
+
+    def ready(self, at: tuple[Index, Index | int], now: float) -> Mask:
+        """Which of some shards can be given a command."""
+        ready: Mask = (self._command_id[at] == 0) & (self._retry_at[at] <= now)
+        return ready
+
+    def once_obeyed(self, at: tuple[Index, Index | int]) -> Counts:
+        """The IDs that some shards will hold once they have carried out their commands."""
+        ids = self._shards.ids[at]
+        left: Counts = np.where(self._command_id[at] != 0, np.minimum(ids, self._asked[at]), ids)
+        return left
+
+    def expected(self, table: JobTable, shards: Index) -> int:
+        """The same in all, but a silent shard counts at its last report."""
+        at = shards, table.column
+        ids = self._shards.ids[at]
+        if self._command_id[at].any():
+            live = self._roster.live[self._shards.holders(table)[shards]].any(axis=1)
+            ids = np.where(live, self.once_obeyed(at), ids)
+        return int(ids.sum())
+
+    def once_paid_up(self, limits: NDArray[np.float64]) -> NDArray[np.int64 | np.float64]:
+        """The IDs of all shards, with those that owe an eviction at their part of these limits, one for each table."""
+        ids = self._shards.ids[:, : len(limits)]
+        if not (self._open or self.falling_short):
+            return ids
+        owed_part = self._owed_part[:, : len(limits)]
+        return np.where(owed_part > 0, np.minimum(ids, owed_part * limits), ids)
+
+    # Deciding
+
+    def divide(self, table: JobTable, keep: int, shards: Index, now: float) -> Order:
         """Divide a keep limit among shards: by a common score cut-off if all have sent scores, or by what they hold.
 
         A shard that still owes an eviction keeps the part that it was given then. Otherwise each new
         round would squeeze the others further to make up for it, until they were empty.
         """
         at = shards, table.column
-        ids, owed_part = self._shards.ids[at], self._shards.owed_part[at]
+        ids, owed_part = self._shards.ids[at], self._owed_part[at]
         if (owing := owed_part > 0).any():
             limits = np.minimum(ids, np.rint(owed_part * keep).astype(np.int64))
             limits[~owing] = divide_keep(max(0, keep - int(limits[owing].sum())), ids[~owing])
-            return self.order(table, keep, shards, limits, now)
+            asked = self.ready(at, now) & (limits < ids)
+            return Order(table, keep, shards[asked], limits[asked])
         scores = self._shards.scores.get(table.column)
         if scores is None or np.isnan(scores[shards[ids > 0], 0]).any():
             limits = divide_keep(keep, ids)
@@ -83,56 +197,83 @@ class Commands:
         over = limits < ids
         return Order(table, keep, shards[over], limits[over])
 
-    def order(self, table: Table, keep: int, shards: Index, limits: Counts, now: float) -> Order:
-        """Leave out the shards that are within their limit, or cannot be asked yet."""
-        at = shards, table.column
-        ready = (self._shards.command_id[at] == 0) & (self._shards.retry_at[at] <= now)
-        ready &= limits < self._shards.ids[at]
-        return Order(table, keep, shards[ready], limits[ready])
-
-    def is_busy(self, table: Table) -> bool:
-        """Whether a live shard of the table has a command to carry out."""
-        commanded = self._shards.command_id[: table.definition.shards, table.column] != 0
-        return bool(self._shards.live[self._shards.holders(table)[commanded]].any())
-
-    def describe(self, decision: operator.Decision, orders: list[Order], now: float) -> None:
+    def decide(
+        self,
+        decision: operator.Decision,
+        orders: Iterable[Order],
+        now: float,
+        *,
+        dry_run: bool = False,
+        proviso: Proviso | None = None,
+    ) -> bool:
+        """Act on a decision, if it leaves any shard something to do."""
+        orders = [order for order in orders if len(order.shards)]
+        if not orders:
+            return False
         decision.time = self._journal.epoch + now
         for table, keep, shards, limits in orders:
             victim = decision.victims[table.name]
             victim.keep, victim.asked = keep, int((self._shards.ids[shards, table.column] - limits).sum())
+        decision.state = "dry_run" if dry_run else "observed" if self._observe else "pending"
+        if decision.state == "observed":
+            self._journal.decided(decision)
+        elif not dry_run:
+            waiting = sum(len(order.shards) for order in orders)
+            record = self._journal.opened(decision)
+            self._open[decision.id] = _Open(record, now, waiting, proviso)
+            for table, keep, shards, limits in orders:
+                at = shards, table.column
+                self._command_id[at], self._asked[at] = decision.id, limits
+                self._owed_part[at] = np.maximum(limits / max(1, keep), np.finfo(np.float64).tiny)
+            self._tell(((order.table, order.shards) for order in orders), decision.id)
+        return True
 
-    def issue(self, decision: operator.Decision, orders: list[Order], now: float) -> list[Stream]:
-        """Record a decision. Returns the streams that now have a command to send."""
-        decision.state = "pending"
-        self._journal.decided(decision)
-        self._open[decision.id] = _Open(decision, now, waiting=sum(len(order.shards) for order in orders))
-        commanded = np.zeros(self._roster.world_size + 1, np.bool_)
-        for table, keep, shards, limits in orders:
-            at = shards, table.column
-            self._shards.command_id[at] = decision.id
-            self._shards.asked[at] = limits
-            self._shards.owed_part[at] = np.maximum(limits / max(1, keep), np.finfo(np.float64).tiny)
-            commanded[self._shards.holders(table)[shards]] = True
-        commanded[NOBODY] = False
-        workers = (self._roster.workers[rank] for rank in np.flatnonzero(commanded).tolist())
-        streams = [worker.stream for worker in workers if worker.stream]
-        for stream in streams:
-            stream.has_commands = True
-        return streams
+    def withdraw(self, decision_id: int) -> None:
+        """Send a command again, with limits that ask for nothing. Shards that have carried it out ignore that."""
+        if decision := self.standing(decision_id):
+            decision.state, self._open[decision_id].proviso = "withdrawn", None
+            self._asked[self._command_id == decision_id] = LARGEST
+            tables = (self._catalog.by_name[name] for name in decision.victims)
+            self._tell(
+                ((t, np.flatnonzero(self._command_id[:, t.column] == decision_id)) for t in tables),
+                decision_id,
+            )
+            self._journal.info("decision_withdrawn", id=decision_id)
 
-    def next_for(self, stream: Stream, worker: Worker) -> pb.AttachResponse | None:
+    def _tell(self, commanded: Iterable[tuple[JobTable, Index]], command_id: int) -> None:
+        ranks = np.zeros(self._roster.world_size + 1, np.bool_)
+        for table, shards in commanded:
+            ranks[self._shards.holders(table)[shards]] = True
+        ranks[NOBODY] = False
+        for rank in np.flatnonzero(ranks).tolist():
+            worker = self._roster.workers[rank]
+            if self._sent_id[worker] >= command_id:
+                self._sent_id[worker] = command_id - 1
+            self._unsent.add(worker)
+            self._streams.wake(worker.stream)
+
+    # The workers' side
+
+    def next_message(self, worker: Worker) -> pb.AttachResponse | None:
         """The oldest command that is out for the worker's shards and was not yet sent on this stream."""
-        cells = worker.holding.cells
-        oldest = _oldest_command(self._shards.command_id[cells].tobytes(), stream.sent_command_id)
-        stream.has_commands = oldest is not None and oldest.more
-        if oldest is None:
-            return None
-        message = pb.AttachResponse()
-        message.CopyFrom(oldest.heading)
-        message.command.keep_ids.extend(self._shards.asked[cells][oldest.tables].tolist())
-        stream.sent_command_id = oldest.id
-        self._journal.commands += 1
-        return message
+        cells = worker.assignment.cells
+        while worker in self._unsent:
+            oldest = _oldest_command(self._command_id[cells].tobytes(), self._sent_id[worker])
+            if oldest is None or not oldest.more:
+                self._unsent.remove(worker)
+            if oldest is None:
+                break
+            self._sent_id[worker], proviso = oldest.id, self._open[oldest.id].proviso
+            if proviso and worker.rank not in proviso.ranks:
+                continue  # a copy on another host, which follows the one that can see the cause
+            message = pb.AttachResponse()
+            message.CopyFrom(oldest.heading)
+            message.command.keep_ids.extend(self._asked[cells][oldest.tables].tolist())
+            if proviso:
+                message.command.while_free_below = proviso.while_free_below
+            self._journal.commands += 1
+            return message
+        return None
 
     def acknowledge(self, worker: Worker, eviction: pb.Eviction, now: float) -> None:
         if eviction.command_id == 0:
@@ -142,72 +283,70 @@ class Commands:
         if pending is None:
             return  # a repeat, or the answer to an earlier coordinator
         numbers = np.array(eviction.tables[:], np.intp)
-        shards, columns = (index[numbers] for index in worker.holding.at)
-        first = self._shards.command_id[shards, columns] == eviction.command_id  # copies all answer
+        shards, columns = (index[numbers] for index in worker.assignment.at)
+        first = self._command_id[shards, columns] == eviction.command_id  # copies all answer
         if not first.any():
             return
         at = shards[first], columns[first]
         freed = np.array(eviction.freed_ids[:], np.int64)[first]
-        short = np.array(eviction.left_ids[:], np.int64)[first] > self._shards.asked[at]
-        self._shards.command_id[at] = 0
-        self._shards.owed_part[at] *= short
+        short = (np.array(eviction.left_ids[:], np.int64)[first] > self._asked[at]) & (not eviction.declined)
+        self._command_id[at] = 0
+        self._owed_part[at] *= short
 
         decision = pending.decision
         decision.error = decision.error or eviction.error[:500]
+        pending.declined |= eviction.declined
         for shard, column, count, fell_short in zip(*(a.tolist() for a in (*at, freed, short)), strict=True):
             table = self._catalog.tables[column]
             decision.victims[table.name].freed += count
             self._journal.freed(table.name, decision.reasons[0], count, table.size.row_bytes)
             if fell_short:
-                self._shards.retry_at[shard, column] = now + self._back_off(table, worker, eviction)
-            elif table.name in self.stubborn:
+                self._retry_at[shard, column] = now + self._back_off(table, worker, eviction)
+            elif table.name in self.falling_short:
                 self._forgive(table)
         self._journal.acknowledged(now - pending.began)
         self._count_off(pending, len(freed), now)
 
-    def abandon(self, worker: Worker, emptied: Mask, now: float) -> None:
-        """Give up on the shards that lost their last holder."""
-        at = worker.holding.at[0][emptied], worker.holding.columns[emptied]
-        ids, counts = np.unique(self._shards.command_id[at], return_counts=True)
-        self._shards.command_id[at] = self._shards.owed_part[at] = self._shards.retry_at[at] = 0
-        for command_id, count in zip(ids.tolist(), counts.tolist(), strict=True):
-            if command_id:
-                self._open[command_id].abandoned = True
-                self._count_off(self._open[command_id], count, now)
-        for name in list(self.stubborn):
-            self._forgive(self._catalog.by_name[name])
-
     def _count_off(self, pending: _Open, shards: int, now: float) -> None:
         pending.waiting -= shards
-        if pending.waiting == 0:
-            decision = pending.decision
-            decision.state = "failed" if decision.error else "abandoned" if pending.abandoned else "done"
-            decision.seconds = now - pending.began
-            del self._open[decision.id]
-            self._journal.finished(decision)
+        if pending.waiting:
+            return
+        decision = pending.decision
+        called_off = pending.declined or decision.state == "withdrawn"
+        if decision.error:
+            decision.state = "failed"
+        elif called_off and any(victim.freed < victim.asked for victim in decision.victims.values()):
+            decision.state = "withdrawn"
+        else:
+            decision.state = "abandoned" if pending.abandoned else "done"
+        decision.seconds = now - pending.began
+        del self._open[decision.id]
+        self._journal.finished(decision)
 
-    def _back_off(self, table: Table, worker: Worker, eviction: pb.Eviction) -> float:
+    def _back_off(self, table: JobTable, worker: Worker, eviction: pb.Eviction) -> float:
         self._journal.tables[table.name].short_evictions += 1
-        last = self.stubborn.get(table.name)
+        last = self.falling_short.get(table.name)
         if last is None:
             cause = eviction.error[:500] or "its rows may not go"
             self._journal.warn("eviction_fell_short", table=table.name, rank=worker.rank, cause=cause)
-            self.stubborn[table.name] = _Backoff(eviction.command_id, FIRST_RETRY)
+            self.falling_short[table.name] = _Backoff(eviction.command_id, FIRST_RETRY)
         elif last.command_id < eviction.command_id:
-            self.stubborn[table.name] = _Backoff(eviction.command_id, min(2 * last.seconds, LONGEST_RETRY))
-        return self.stubborn[table.name].seconds
+            self.falling_short[table.name] = _Backoff(
+                eviction.command_id, min(2 * last.seconds, LONGEST_RETRY)
+            )
+        return self.falling_short[table.name].seconds
 
-    def _forgive(self, table: Table) -> None:
+    def _forgive(self, table: JobTable) -> None:
         at = slice(None), table.column
-        if not ((self._shards.owed_part[at] > 0) & (self._shards.retry_at[at] > 0)).any():
-            self._shards.retry_at[at] = 0
-            del self.stubborn[table.name]
+        if not ((self._owed_part[at] > 0) & (self._retry_at[at] > 0)).any():
+            self._retry_at[at] = 0
+            del self.falling_short[table.name]
 
     def _record_local(self, worker: Worker, eviction: pb.Eviction, now: float) -> None:
         decisions: dict[str, operator.Decision] = {}
         for number, freed, left in zip(eviction.tables, eviction.freed_ids, eviction.left_ids, strict=True):
-            table = self._catalog.tables[worker.holding.columns[number]]
-            if worker.holding.seats[number] % table.copies:
+            table = self._catalog.tables[worker.assignment.columns[number]]
+            if worker.assignment.pieces[number] % table.copies:
                 continue  # the first copy speaks for all
             decision = decisions.setdefault(table.definition.tbe, operator.Decision(tbe=table.definition.tbe))
             decision.counts[table.name] = left + freed
@@ -216,7 +355,7 @@ class Commands:
         for decision in decisions.values():
             decision.reasons.append(Reason.LOCAL)
             decision.time, decision.error = self._journal.epoch + now, eviction.error[:500]
-            decision.cause = f"rank {worker.rank} was full, and refused or cut off"
+            decision.cause = f"rank {worker.rank} was full, and made room for new IDs"
             decision.state = "failed" if eviction.error else "done"
             self._journal.decided(decision)
 

@@ -6,7 +6,7 @@ from evictd.config import Config
 from evictd.job.journal import Log
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.refusals import Code
-from evictd.job.roster import Stream
+from evictd.job.streams import Stream
 from evictd_core.errors import InputError
 from evictd_proto.v1 import coordinator_pb2 as pb
 

@@ -4,54 +4,80 @@ A shell drives it so. After any event, call `advance` once `next_due` has come. 
 `take_woken`, send what `next_message` gives until it gives None, or end the stream if it is `ended`.
 """
 
-from itertools import islice
-
-import numpy as np
+from collections.abc import Callable
+from typing import NamedTuple
 
 from evictd.config import Config
 from evictd.job.catalog import check_thresholds, declarations_in
 from evictd.job.checks import RateLimit, check_hello, check_report
+from evictd.job.guards import count_slip, target_slip
 from evictd.job.job import Job
 from evictd.job.journal import Journal, Log
 from evictd.job.refusals import Code, Refusal, conflict, malformed
-from evictd.job.roster import Roster, Stream
-from evictd_core.division import apportion
+from evictd.job.streams import Stream, Streams
 from evictd_core.errors import InputError
-from evictd_core.rule import Reason
-from evictd_core.units import format_size
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
 
+class RunningJob(NamedTuple):
+    """A job whose workers may hold allowances."""
+
+    name: str
+    world_size: int
+
+
 class CoordinatorMachine:
-    def __init__(self, config: Config, now: float, *, log: Log = lambda *_: None, epoch: float = 0.0) -> None:
-        """`epoch` is the Unix time at which the clock that gives `now` read 0."""
+    def __init__(
+        self,
+        config: Config,
+        now: float,
+        *,
+        log: Log = lambda *_: None,
+        epoch: float = 0.0,
+        running: RunningJob | None = None,
+        remember: Callable[[RunningJob | None], None] = lambda _: None,
+    ) -> None:
+        """`epoch` is the Unix time at which the clock that gives `now` read 0.
+
+        `remember` is told when a job starts, before its first grant, and when it has ended. `running` is what the
+        daemon before this one was told last.
+        """
         self.config = config
         self.overrides = operator.Overrides()
         self.journal = Journal(log, epoch, now)
-        self._started = now
-        self.woken: dict[Stream, None] = {}
+        self._streams = Streams()
+        self.woken, self.take_woken = self._streams.woken, self._streams.take_woken
+        self._running, self._remember = running, remember
         self.job = self._new_job(config.job or "", world_size=0)
+
+    # Streams
 
     def open(self, now: float) -> Stream:
         return Stream(RateLimit(now))
+
+    def has_greeted(self, stream: Stream) -> bool:
+        return stream in self.job.roster.by_stream
 
     def receive(self, stream: Stream, request: pb.AttachRequest, now: float) -> None:
         """A message that is refused changes nothing, but ends its stream."""
         if stream.ended:
             return
+        worker = self.job.roster.by_stream.get(stream)
         try:
             stream.rate.spend(now)
             if request.HasField("report"):
-                if stream.worker is None:
+                if worker is None:
                     raise malformed("a report came before the hello")
                 report = request.report
-                check_report(report, len(stream.worker.holding.columns))
+                check_report(report, len(worker.assignment.columns))
                 self.journal.reports += 1
-                self.job.report(stream, stream.worker, report, now)
+                self.job.report(worker, report, now)
+                if stream.ended:
+                    self._note_if_ended()
             elif not request.HasField("hello"):
                 raise malformed("the message is neither a hello nor a report")
-            elif stream.worker:
+            elif worker:
                 raise malformed("a second hello came on one stream")
             else:
                 self._greet(stream, request.hello, now)
@@ -65,16 +91,17 @@ class CoordinatorMachine:
 
     def end(self, stream: Stream, refusal: Refusal) -> None:
         """End a stream from this side, through no fault of the worker."""
-        if stream.worker:
-            stream.worker.live = False  # so that `close` has nothing to warn of
-        stream.ended = refusal.with_traceback(None)
-        self.close(stream)
-        self._wake(stream)
+        self.job.roster.detach(stream, expected=True)
+        self._streams.end(stream, refusal)
 
     def close(self, stream: Stream) -> None:
-        if stream.worker:
-            self.job.detach(stream.worker)
-            stream.worker = None
+        self.job.roster.detach(stream, expected=False)
+
+    def next_message(self, stream: Stream) -> pb.AttachResponse | None:
+        worker = self.job.roster.by_stream.get(stream)
+        return self.job.next_message(worker) if worker else None
+
+    # Time
 
     @property
     def next_due(self) -> float:
@@ -83,131 +110,94 @@ class CoordinatorMachine:
     def advance(self, now: float) -> None:
         self.job.advance(now)
 
-    def take_woken(self, most: int | None = None) -> list[Stream]:
-        """The streams that have a message to send, or have ended, since the last call."""
-        woken = list(islice(self.woken, most))
-        for stream in woken:
-            del self.woken[stream]
-        return woken
-
-    def next_message(self, stream: Stream) -> pb.AttachResponse | None:
-        return self.job.next_message(stream, stream.worker) if stream.worker else None
+    # Operators
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError, and changes nothing, if the config does not fit the tables that are running."""
-        check_thresholds(self.job.catalog.tables, config)
+        tables, ids = self.job.catalog.tables, self.job.budget.totals()
+        check_thresholds(tables, config)
         if config.memory_target not in ("auto", self.config.memory_target):
             self.check_target(int(config.memory_target))
+        if (slip := count_slip(tables, ids, config)) not in ("", count_slip(tables, ids, self.config)):
+            raise InputError(slip)
         self.config = config
         self.job.configure(config, self.overrides)
 
     def check_target(self, target: int) -> None:
-        """Eviction cannot be undone, and a target that would empty the tables is most likely a slip."""
-        if target * 100 < (held := self.job.roster.bytes):
-            problem = f"a target of {format_size(target)} is under 1% of the {format_size(held)} that the tables hold"
-            raise InputError(f"{problem}; if no unit is missing, use set-target --force")
+        if slip := target_slip(target, self.job.roster.held):
+            raise InputError(slip)
 
-    def override(self, overrides: operator.Overrides) -> None:
+    def override(self, overrides: operator.Overrides, *, force: bool = False) -> None:
+        """With `force`, the target is applied to the present job even if it wipes the tables."""
         self.overrides = overrides
-        self.job.configure(self.config, overrides)
-
-    def evict(self, request: operator.EvictRequest, now: float) -> operator.EvictResponse:
-        """An operator's eviction."""
-        job = self.job
-        job.advance(now)
-        rule, ids = job.judge.rule(), job.judge.totals()
-        if request.HasField("table"):
-            if request.table not in rule.tables:
-                raise _not_found("table", request.table, list(rule.tables))
-            tables = [rule.tables[request.table]]
-            if not tables[0].evictable:
-                raise conflict(f"table {request.table!r} is not evictable")
-        elif request.tbe in rule.tbes:
-            tables = rule.tbes[request.tbe]
-        else:
-            raise _not_found("TBE with evictable tables", request.tbe, list(rule.tbes))
-        if self.config.observe and not request.dry_run:
-            raise conflict("the daemon is only observing, and commands nothing")
-
-        shares = rule.shares(ids)
-        if request.HasField("keep"):
-            keep = apportion(min(request.keep, sum(ids.values())), {t.name: ids[t.name] for t in tables})
-        else:
-            keep = rule.trim(tables, ids, shares)
-        orders, busy = [], False
-        for name, limit in keep.items():
-            table = job.catalog.by_name[name]
-            busy |= ids[name] > limit and job.commands.is_busy(table)
-            orders.append(job.commands.divide(table, limit, np.arange(table.definition.shards), now))
-        decision = operator.Decision(
-            tbe=tables[0].tbe,
-            reasons=[Reason.MANUAL],
-            cause="an operator asked",
-            counts={table.name: ids[table.name] for table in rule.tbes[tables[0].tbe]},
-        )
-        if job.judge.decide(decision, orders, now, dry_run=request.dry_run):
-            return operator.EvictResponse(decision=decision, busy=busy)
-        held = sum(ids[table.name] for table in tables)
-        if any(ids[name] > limit for name, limit in keep.items()):
-            return operator.EvictResponse(
-                why_not="its shards have yet to carry out an earlier command", busy=busy
-            )
-        limit = (
-            request.keep
-            if request.HasField("keep")
-            else sum(rule.keep_limit(t, shares[t.name]) or 0 for t in tables)
-        )
-        return operator.EvictResponse(why_not=f"it holds {held:,} IDs, and may keep {limit:,}")
+        self.job.configure(self.config, overrides, force=force)
 
     def remove_rank(self, rank: int, now: float) -> None:
         roster = self.job.roster
         if rank >= roster.world_size:
             raise Refusal(Code.NOT_FOUND, f"there is no rank {rank}; the world size is {roster.world_size}")
         if worker := roster.workers.get(rank):
-            if self.job.is_live(worker, now):
+            if roster.is_live(worker, now):
                 raise conflict(f"rank {rank} is live; stop its process first")
             self.job.remove(worker, now)
         self.job.write_off(rank)
         self.journal.info("rank_removed", rank=rank)
+        self._note_if_ended()
+
+    # Which job is served
 
     def _greet(self, stream: Stream, hello: pb.Hello, now: float) -> None:
         check_hello(hello)
-        job = self.job
-        if hello.job != job.roster.job and (self.config.job or job.roster.workers):
-            raise conflict(
-                f"this daemon serves job {job.roster.job!r}, and the worker is from job {hello.job!r}"
-            )
+        job, roster = self.job, self.job.roster
+        if hello.job != roster.job:
+            self._check_takeover(hello.job, now)
         if self.config.memory_target == "auto" and not hello.report.host_memory.total_bytes:
             raise conflict(
                 f'memory_target is "auto", but rank {hello.rank} cannot read the memory of its host'
             )
-        holder = job.roster.workers.get(hello.rank)
-        if holder and holder.incarnation != hello.incarnation and job.is_live(holder, now):
-            reason = f"rank {hello.rank} is held by a live process on host {holder.host.name!r}"
+        holder = roster.workers.get(hello.rank)
+        if holder and holder.incarnation != hello.incarnation and roster.is_live(holder, now):
+            reason = f"rank {hello.rank} is held by a live process on host {holder.host_name!r}"
             raise Refusal(Code.ALREADY_EXISTS, reason)
 
         declarations = declarations_in(hello)
-        holding = None
-        has_ended = not job.roster.workers and not job.roster.missing
-        if hello.job == job.roster.job and not has_ended:
+        assignment = None
+        if hello.job == roster.job and (roster.workers or roster.missing):
             try:
-                holding = job.check(hello, declarations)
+                assignment = job.check(hello, declarations)
             except Refusal:
                 # With no rank left alive, a worker that does not fit is the first of a restarted job.
-                if any(job.is_live(worker, now) for worker in job.roster.workers.values()):
+                if any(roster.is_live(worker, now) for worker in roster.workers.values()):
                     raise
-        if holding is None:
+        if assignment is None:
             job = self._new_job(hello.job, hello.world_size)
-            holding = job.check(hello, declarations)
-        holding.measure(hello.report.ids)
+            assignment = job.check(hello, declarations)
+        measure = assignment.measure(hello.report.ids)
         if job is not self.job:
             self._replace_job(job, hello, now)
-        job.admit(stream, hello, declarations, holding, now)
+        job.catalog.add(hello, declarations)
+        job.admit(stream, hello, assignment, measure, now)
         self.journal.reached = True
 
+    def _check_takeover(self, name: str, now: float) -> None:
+        """A job gives way to another once all its ranks have left, or have been silent for longer than a reconnect."""
+        roster = self.job.roster
+        reason = f"this daemon serves job {roster.job!r}, and the worker is from job {name!r}"
+        if self.config.job or any(roster.is_live(worker, now) for worker in roster.workers.values()):
+            raise conflict(reason)
+        if any(roster.was_heard_lately(worker, now) for worker in roster.workers.values()):
+            raise Refusal(Code.ALREADY_EXISTS, f"{reason}; it takes over if that job stays silent")
+
     def _new_job(self, name: str, world_size: int) -> Job:
+        was_running = not self.journal.reached and self._running == (name, world_size)
         return Job(
-            Roster(name, world_size), self.config, self.overrides, self.journal, self._wake, self._started
+            name,
+            world_size,
+            self.config,
+            self.overrides,
+            self._streams,
+            self.journal,
+            was_running=was_running,
         )
 
     def _replace_job(self, job: Job, hello: pb.Hello, now: float) -> None:
@@ -217,11 +207,13 @@ class CoordinatorMachine:
         tables = {table.name for tbe in hello.tbes for table in tbe.tables}
         self.journal.keep_only(tables, {tbe.name for tbe in hello.tbes})
         self.journal.info("job_started", job=hello.job, world_size=hello.world_size)
+        self._note_running(RunningJob(hello.job, hello.world_size))
 
-    def _wake(self, stream: Stream) -> None:
-        self.woken[stream] = None
+    def _note_if_ended(self) -> None:
+        if not (self.job.roster.workers or self.job.roster.missing):
+            self._note_running(None)
 
-
-def _not_found(kind: str, name: str, names: list[str]) -> Refusal:
-    known = ", ".join(map(repr, sorted(names)[:20])) + (", ..." if len(names) > 20 else "")
-    return Refusal(Code.NOT_FOUND, f"there is no {kind} named {name[:256]!r}; the job has {known or 'none'}")
+    def _note_running(self, running: RunningJob | None) -> None:
+        if running != self._running:
+            self._running = running
+            self._remember(running)

@@ -1,34 +1,196 @@
-"""What the hosts have left, and what to cut when one runs short."""
+"""Promise 8 (c): what to do about a host that is short of memory.
 
-from collections.abc import Iterable
+    fine ─► waiting ─► cutting ─► fine
+                 └───► incurable ─► fine
 
-from evictd.config import Config
-from evictd.job.roster import Host
-from evictd_core.accounting import target_from_hosts
-from evictd_core.footprint import usable
-from evictd_core.units import format_size
+Growth stops as soon as a host is short. Its tables are cut only for the part of the shortfall that has outlasted
+the grace period, only if the cut would cure it, and never below the floor of the episode. A cut is withdrawn
+when the host is fine again. An episode lasts until the host has room for all that it held at the start, so a slow
+leak cannot drain the tables by one small cure after another.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+
+from evictd.job.budget import Budget
+from evictd.job.catalog import Catalog, JobTable
+from evictd.job.commands import OBSERVING_REST, Commands, Order, Proviso
+from evictd.job.hosts import Host
+from evictd.job.journal import Journal
+from evictd.job.roster import Worker
+from evictd.job.shards import Shards
+from evictd_core.division import Counts
+from evictd_core.rule import Reason
+from evictd_proto.v1 import operator_pb2 as operator
+
+CUT_MARGIN = 0.1
+"""A cut frees this fraction of the rows beyond its shortfall, so that the next one is not due at once."""
 
 
-def shortfall(host: Host, config: Config) -> int:
-    """The bytes that the host must get back; 0 or less if it is fine."""
-    if not host.total:
-        return 0
-    return max(host.used - usable(host.total, config.reserved), int(host.total * config.min_free) - host.free)
+class State(StrEnum):
+    FINE = ""
+    WAITING = "waiting"
+    CUTTING = "cutting"
+    INCURABLE = "incurable"
 
 
-def describe_pressure(host: Host, config: Config) -> str:
-    limit = usable(host.total, config.reserved)
-    if host.used > limit:
-        return f"host {host.name} uses {format_size(host.used)} > usable {format_size(limit)}"
-    return f"host {host.name} has {format_size(host.free)} free < {format_size(host.total * config.min_free)}"
+@dataclass
+class _Episode:
+    table_bytes: int
+    """What the host's tables held when it began."""
+    state: State = State.FINE
+    floors: dict[Worker, Counts] = field(default_factory=dict)
+    cuts: list[int] = field(default_factory=list)
+    """The IDs of its latest decisions."""
+    resting_until: float = 0.0
+    since: float = 0.0
+    """When it came into its present state."""
 
 
-def automatic_target(hosts: Iterable[Host], config: Config) -> int:
-    """The usable DDR that static tables, dense layers and inputs leave, for one replica of the model."""
-    return target_from_hosts(
-        (
-            usable(host.total, config.reserved) - sum(w.footprint.ddr.total for w in host.workers.values()),
-            [w.holding.most_replicas for w in host.workers.values()],
+class Pressure:
+    def __init__(
+        self, budget: Budget, catalog: Catalog, shards: Shards, commands: Commands, journal: Journal
+    ) -> None:
+        self._budget, self._catalog, self._shards = budget, catalog, shards
+        self._commands, self._journal = commands, journal
+        self._episodes: dict[Host, _Episode] = {}
+        self.due: dict[Host, None] = {}
+
+    def state(self, host: Host) -> State:
+        episode = self._episodes.get(host)
+        return episode.state if episode else State.FINE
+
+    def stops_growth(self, host: Host) -> bool:
+        return host in self._episodes and self._episodes[host].state in (State.WAITING, State.INCURABLE)
+
+    def is_stuck(self, host: Host, now: float) -> bool:
+        """Whether a host that stops growth does so for longer than any dip, so that its trainers should be told."""
+        episode = self._episodes[host]
+        return episode.state is State.INCURABLE or now - episode.since > self._budget.config.pressure_grace
+
+    def note(self, host: Host) -> None:
+        """A fresh reading has come. Nothing is ever decided on an old one."""
+        if host in self._episodes or host.shortfall > 0:
+            self.due[host] = None
+
+    def leave(self, worker: Worker, host: Host) -> None:
+        if episode := self._episodes.get(host):
+            self._withdraw(episode)
+            episode.floors.pop(worker, None)
+        if not host.workers:
+            self._episodes.pop(host, None)
+            self.due.pop(host, None)
+
+    def look_again(self) -> None:
+        """A rank that has fallen silent cannot say whether the cause still holds."""
+        for host, episode in self._episodes.items():
+            if episode.cuts and not all(worker.live for worker in host.workers.values()):
+                self._withdraw(episode)
+
+    def run(self, now: float) -> bool:
+        """Returns whether any host has changed its state."""
+        due, self.due, changed = self.due, {}, False
+        for host in due:
+            episode = self._episodes.setdefault(host, _Episode(host.table_bytes))
+            state = self._next_state(host, episode, now)
+            if state is not episode.state:
+                self._announce(host, episode.state, state)
+                episode.state, episode.since, changed = state, now, True
+            if state is State.FINE and host.table_bytes - host.shortfall >= episode.table_bytes:
+                del self._episodes[host]
+        return changed
+
+    def _next_state(self, host: Host, episode: _Episode, now: float) -> State:
+        config, workers = self._budget.config, host.workers.values()
+        if host.shortfall <= 0:
+            self._withdraw(episode)
+            return State.FINE
+        for worker in workers:
+            floor = np.ceil(self._shards.ids[worker.assignment.at] * config.pressure_floor).astype(np.int64)
+            episode.floors[worker] = np.maximum(floor, episode.floors.get(worker, 0))
+        if now < episode.resting_until or any(self._commands.relief_is_coming(now, w) for w in workers):
+            return State.CUTTING
+        shortfall = host.lasting_shortfall(since=now - config.pressure_grace)
+        if shortfall <= 0:
+            # A cut that is out is for a shortfall that has not lasted; a later one will ask for less.
+            self._withdraw(episode)
+            return State.WAITING
+        shortfall -= sum(map(self._relief, workers))
+        if shortfall <= 0:
+            return State.WAITING
+        if limits := self._plan_cut(host, episode, shortfall, now):
+            self._cut(host, episode, limits, now)
+            return State.CUTTING
+        return State.INCURABLE
+
+    def _relief(self, worker: Worker) -> int:
+        """The bytes that a worker has been asked to free, or that one of its copies says it has freed."""
+        own = worker.assignment
+        return worker.bytes - int(own.row_bytes @ self._commands.once_obeyed(own.at) + own.fixed_bytes.sum())
+
+    def _plan_cut(self, host: Host, episode: _Episode, shortfall: int, now: float) -> dict[Worker, Counts]:
+        """The IDs that each worker's tables keep, or nothing if no cut can cure the shortfall.
+
+        Every shard gives the same fraction of what it has above its floor. One that cannot be asked, because
+        its rank is silent or has yet to obey, is not made up for by the others.
+        """
+        held = spare = 0.0
+        spare_ids = {}
+        for worker in host.workers.values():
+            own = worker.assignment
+            ids = self._commands.once_obeyed(own.at)
+            spare_ids[worker] = np.maximum(0, ids - episode.floors[worker]) * own.evictable
+            held += float(own.row_bytes @ (ids * own.evictable))
+            spare += float(own.row_bytes @ spare_ids[worker])
+        if shortfall > spare:
+            return {}
+        fraction, limits = min(1.0, (shortfall + CUT_MARGIN * held) / spare), {}
+        for worker, ids in spare_ids.items():
+            own = worker.assignment
+            freed = np.ceil(ids * fraction).astype(np.int64) * (
+                self._commands.ready(own.at, now) & worker.live
+            )
+            limits[worker] = self._shards.ids[own.at] - freed
+            shortfall -= int(own.row_bytes @ freed)
+        return limits if shortfall <= 0 else {}
+
+    def _cut(self, host: Host, episode: _Episode, limits: dict[Worker, Counts], now: float) -> None:
+        by_tbe: defaultdict[str, defaultdict[JobTable, dict[int, int]]] = defaultdict(
+            lambda: defaultdict(dict)
         )
-        for host in hosts
-    )
+        for worker, kept in limits.items():
+            for shard, column, limit in zip(*worker.assignment.at, kept.tolist(), strict=True):
+                if limit < self._shards.ids[shard, column]:
+                    table = self._catalog.tables[column]
+                    by_tbe[table.definition.tbe][table][shard] = limit
+        proviso = Proviso(frozenset(host.workers), 0 if host.overbooked > 0 else host.min_free)
+        episode.cuts = [cut for cut in episode.cuts if self._commands.standing(cut)]
+        for tbe, tables in by_tbe.items():
+            decision = operator.Decision(
+                tbe=tbe, reasons=[Reason.HOST_PRESSURE], cause=host.describe_shortfall()
+            )
+            orders = []
+            for table, by_shard in tables.items():
+                shards, kept = np.array(list(by_shard), np.intp), np.array(list(by_shard.values()), np.int64)
+                decision.counts[table.name] = total = int(self._shards.totals[table.column])
+                freed = int((self._shards.ids[shards, table.column] - kept).sum())
+                orders.append(Order(table, total - freed, shards, kept))
+            self._commands.decide(decision, orders, now, proviso=proviso)
+            episode.cuts.append(decision.id)
+        if self._budget.config.observe:
+            episode.resting_until = now + OBSERVING_REST
+
+    def _withdraw(self, episode: _Episode) -> None:
+        while episode.cuts:
+            self._commands.withdraw(episode.cuts.pop())
+
+    def _announce(self, host: Host, before: State, after: State) -> None:
+        if after is State.INCURABLE:
+            self._journal.warn("host_pressure_incurable", host=host.name, cause=host.describe_shortfall())
+        elif after is State.WAITING and before is State.FINE:
+            self._journal.warn("host_short", host=host.name, cause=host.describe_shortfall())
+        elif after is State.FINE and before is not State.CUTTING:
+            self._journal.info("host_recovered", host=host.name)

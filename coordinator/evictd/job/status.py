@@ -1,36 +1,47 @@
 """A snapshot of the job, for `evictd status` and for `/metrics` alike."""
 
 import heapq
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
+from itertools import islice
 
-from evictd.job import pressure
 from evictd.job.job import Job
-from evictd.job.roster import Host, Worker
+from evictd.job.pressure import State
+from evictd.job.roster import Worker
 from evictd_core.footprint import TierUse, usable
-from evictd_core.rule import Rule
+from evictd_core.rule import Floor, Rule
 from evictd_core.units import format_size
 from evictd_proto.v1 import operator_pb2 as operator
 
 VERSION = version("evictd")
+_PRESSURE = {
+    State.WAITING: "growth is stopped until that passes or a cut is made",
+    State.CUTTING: "its tables are being cut",
+    State.INCURABLE: "no cut can cure that, so growth is stopped",
+}
+_FLOORS = {
+    Floor.UNEVICTABLE_TABLES: "Tables that are not evictable leave under a tenth of the target to these",
+    Floor.FIXED_BYTES: "The fixed bytes of these tables leave their rows little or nothing of their shares",
+}
 
 
 def snapshot(job: Job, now: float, limit: int = 0) -> operator.GetStatusResponse:
     """`limit` bounds the workers and hosts listed; those most in need of a look are kept."""
-    roster, config = job.roster, job.config
-    workers, hosts = list(roster.workers.values()), list(roster.hosts.values())
-    live = int(job.shards.live.sum())
+    roster, budget, config, accounts = job.roster, job.budget, job.budget.config, job.allowances.accounts
+    workers, hosts = list(roster.workers.values()), list(job.hosts.all.values())
+    live, pressure = int(roster.live.sum()), Counter(map(job.pressure.state, hosts))
     status = operator.GetStatusResponse(
         version=VERSION,
         job=roster.job,
-        memory_target=job.target,
-        ceiling=job.ceiling,
-        peak_bytes=job.peak_bytes,
-        allowance_bytes=0 if config.observe else sum(worker.booked for worker in workers),
+        memory_target=budget.target,
+        ceiling=budget.ceiling,
+        peak_bytes=roster.peak_held,
+        allowance_bytes=0 if config.observe else sum(account.booked for account in accounts.values()),
         scope=config.scope,
         split=config.split,
         observing=config.observe,
-        overrides=job.overrides,
+        overrides=budget.overrides,
         world_size=roster.world_size,
         ranks={
             "live": live,
@@ -38,28 +49,33 @@ def snapshot(job: Job, now: float, limit: int = 0) -> operator.GetStatusResponse
             "missing": roster.missing,
             "left": len(roster.left),
         },
-        exhausted=job.exhausted,
+        exhausted=budget.exhausted,
+        held_back=budget.held_back,
+        hosts_under_pressure={state.value: pressure[state] for state in State if state},
         host_count=len(hosts),
         saving_from_more_memory=job.tuner.saving_from_more_memory,
         saving_from_advice=job.tuner.saving_from_advice,
     )
     job.journal.describe(status, now)
-    rule = job.judge.rule()
+    rule = budget.rule()
     _add_tables(status, job, rule)
-    status.warnings.extend(_warnings(job, rule, status))
+    status.warnings.extend(_warnings(job, status))
     if limit:
-        workers = heapq.nlargest(limit, workers, key=lambda w: (not w.live, w.needs > 0, w.held))
-        hosts = heapq.nlargest(limit, hosts, key=lambda host: 1 - host.free / host.total if host.total else 0)
+        workers = heapq.nlargest(limit, workers, key=lambda w: (not w.live, accounts[w].needs > 0, w.held))
+        hosts = heapq.nlargest(
+            limit, hosts, key=lambda host: host.shortfall / host.total if host.total else -1
+        )
     for worker in sorted(workers, key=lambda worker: worker.rank):
         _describe_worker(status.workers.add(), job, worker, now)
     for host in sorted(hosts, key=lambda host: host.name):
         entry = status.hosts.add(name=host.name, ranks=len(host.workers), free_bytes=host.free)
+        entry.pressure, entry.shortfall_bytes = job.pressure.state(host).value, max(0, host.shortfall)
         _describe_memory(entry, list(host.workers.values()), host.total, config.reserved)
     return status
 
 
 def _add_tables(status: operator.GetStatusResponse, job: Job, rule: Rule) -> None:
-    ids = job.judge.totals()
+    ids = job.budget.totals()
     shares = rule.shares(ids)
     for table in job.catalog.tables:
         name, definition, totals = table.name, table.definition, job.journal.tables[table.name]
@@ -88,10 +104,11 @@ def _add_tables(status: operator.GetStatusResponse, job: Job, rule: Rule) -> Non
             continue
         if advice := job.tuner.advice.get(name):
             entry.advice.CopyFrom(advice)
+        entry.at_floor = job.budget.at_floor.get(name, "")
         entry.trigger_count = rule.trigger_counts.get(name, 0)
-        entry.keep_limit = rule.keep_limit(judged, entry.share) or 0
-        trigger, _, per_rank = table.thresholds(job.config)
-        if trigger and entry.trigger_count and (per_rank or job.config.scope == "rank"):
+        entry.keep_limit = entry.ids if (limit := rule.keep_limit(judged, entry.share)) is None else limit
+        trigger, _, per_rank = table.thresholds(job.budget.config)
+        if trigger and entry.trigger_count and (per_rank or job.budget.config.scope == "rank"):
             entry.trigger_count_per_rank = trigger
         tbe = status.tbes[definition.tbe]
         tbe.ids += entry.ids
@@ -101,13 +118,14 @@ def _add_tables(status: operator.GetStatusResponse, job: Job, rule: Rule) -> Non
 
 
 def _describe_worker(entry: operator.WorkerStatus, job: Job, worker: Worker, now: float) -> None:
-    entry.rank, entry.host, entry.step = worker.rank, worker.host.name, worker.step
+    account, host, config = job.allowances.accounts[worker], job.hosts.of[worker], job.budget.config
+    entry.rank, entry.host, entry.step = worker.rank, worker.host_name, worker.step
     entry.state = "live" if worker.live else "silent"
     entry.seconds_since_report = now - worker.heard_at
-    entry.ids = int(job.shards.ids[worker.holding.at].sum())
-    entry.bytes, entry.charged_bytes, entry.full = worker.bytes, worker.held, worker.needs > 0
-    entry.allowance_bytes = 0 if job.config.observe else worker.booked
-    _describe_memory(entry, [worker], worker.host.total // len(worker.host.workers), job.config.reserved)
+    entry.ids = int(job.shards.ids[worker.assignment.at].sum())
+    entry.bytes, entry.charged_bytes, entry.full = worker.bytes, worker.held, account.needs > 0
+    entry.allowance_bytes = 0 if config.observe else account.booked
+    _describe_memory(entry, [worker], host.total // len(host.workers), config.reserved)
 
 
 def _describe_memory(
@@ -133,34 +151,43 @@ def _describe_tier(
         tier.usage = (dynamic + tier.static_bytes + tier.dense_bytes + tier.kjt_bytes) / usable_bytes
 
 
-def _warnings(job: Job, rule: Rule, status: operator.GetStatusResponse) -> list[str]:
-    roster, warnings = job.roster, []
+def _warnings(job: Job, status: operator.GetStatusResponse) -> Iterator[str]:
+    yield from _of_the_settings(job)
+    yield from _of_the_ranks(job)
+    if job.commands.falling_short:
+        yield f"Eviction falls short in these tables: {_some(sorted(job.commands.falling_short))}."
+    short = (host for host in job.hosts.all.values() if job.pressure.state(host))
+    for host in islice(short, 5):
+        yield f"Under pressure: {host.describe_shortfall()}; {_PRESSURE[job.pressure.state(host)]}."
+    if status.bytes > status.ceiling and not (status.observing or status.held_back):
+        yield f"The tables are {format_size(status.bytes - status.ceiling)} over the ceiling."
+
+
+def _of_the_settings(job: Job) -> Iterator[str]:
+    budget, config = job.budget, job.budget.config
     if job.journal.config_problem:
-        warnings.append(
-            f"The changed config was refused, and the old one holds: {job.journal.config_problem}."
-        )
-    if job.exhausted:
-        warnings.append("Tables that are not evictable leave nothing of the target: no new ID is admitted.")
-    if status.ranks["silent"]:
-        silent = sorted(rank for rank, worker in roster.workers.items() if not worker.live)
-        warnings.append(f"Silent ranks keep their rows and allowances: {_some(silent)}.")
+        yield f"The changed config was refused, and the old one holds: {job.journal.config_problem}."
+    if budget.held_back:
+        yield f"Nothing is evicted, and no new ID is admitted: {budget.held_back}."
+    elif budget.exhausted:
+        yield "Tables that are not evictable leave nothing of the target: no new ID is admitted."
+    else:
+        for floor, sentence in _FLOORS.items():
+            if tables := [name for name, why in budget.at_floor.items() if why is floor]:
+                yield f"{sentence}: {_some(tables)}."
+    if job.roster.workers and not job.roster.missing:
+        used = {id(config.table(name)) for name in job.catalog.by_name}
+        if unused := [name for name, table in config.tables.items() if id(table) not in used]:
+            yield f"No worker has these tables of the config: {_some(unused)}."
+
+
+def _of_the_ranks(job: Job) -> Iterator[str]:
+    roster = job.roster
+    if silent := sorted(rank for rank, worker in roster.workers.items() if not worker.live):
+        yield f"Silent ranks keep their rows and allowances: {_some(silent)}."
     if roster.missing:
         missing = sorted(set(range(roster.world_size)) - roster.workers.keys() - roster.left)
-        warnings.append(f"Ranks not seen yet have room reserved: {_some(missing)}.")
-    elif roster.workers:
-        declared = [job.config.table(name) for name in job.catalog.by_name]
-        used = set(map(id, declared))
-        if unused := [name for name, table in job.config.tables.items() if id(table) not in used]:
-            warnings.append(f"No worker has these tables of the config: {_some(unused)}.")
-    if job.commands.stubborn:
-        warnings.append(f"Eviction falls short in these tables: {_some(sorted(job.commands.stubborn))}.")
-    if cramped := [t.name for t in rule.tables.values() if t.fixed_bytes > status.tables[t.name].share > 0]:
-        warnings.append(f"The fixed bytes of these tables are more than their shares: {_some(cramped)}.")
-    pressed: list[Host] = [host for host in roster.hosts.values() if pressure.shortfall(host, job.config) > 0]
-    warnings += [f"Under pressure: {pressure.describe_pressure(host, job.config)}." for host in pressed[:5]]
-    if status.bytes > status.ceiling and not job.config.observe:
-        warnings.append(f"The tables are {format_size(status.bytes - status.ceiling)} over the ceiling.")
-    return warnings
+        yield f"Ranks not seen yet have room reserved: {_some(missing)}."
 
 
 def _some(items: list[int] | list[str]) -> str:

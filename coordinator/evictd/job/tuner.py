@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from evictd.config import Config, TableConfig
-from evictd.job.catalog import Catalog, Table
+from evictd.job.catalog import Catalog, JobTable
 from evictd.job.evidence import Evidence, Rounds
 from evictd.job.journal import Journal
 from evictd.job.splitting import Doubt, Floats, SampledCurves, fit
@@ -75,7 +75,7 @@ class Tuner:
         """The IDs in each table when a rank is first seen."""
         self._brought = ids
 
-    def note(self, table: Table, stats: pb.TableStats, shard: int) -> None:
+    def note(self, table: JobTable, stats: pb.TableStats, shard: int) -> None:
         """`shard` is the number of the row shard that reports. A curve of no steps says that it had no lookups."""
         if stats.HasField("miss_curve"):
             self._rounds.note(table.name, shard, stats)

@@ -11,7 +11,7 @@ from typing import Self
 
 from evictd_core.errors import InputError
 from evictd_core.footprint import Footprint
-from evictd_core.units import parse_count, parse_size
+from evictd_core.units import LARGEST, parse_count, parse_size
 from evictd_proto.channel import DEFAULT_ADDRESS, Credentials
 from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.connection import Connection
@@ -19,6 +19,7 @@ from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import Agree, WorkerMachine
 from evictd_worker.agent.start import is_required, seconds_to_wait
 from evictd_worker.agent.stats import Measures
+from evictd_worker.host_memory import memory_limit_id, read_host_memory
 from evictd_worker.stores import Store
 from evictd_worker.topology import Topology
 
@@ -37,7 +38,7 @@ class Agent:
         topology: Places the tables that declare no placement. Without it, each rank holds its own row shard.
         footprint: The rank's other uses of memory, for the picture of its host.
         job: A coordinator serves one job, and refuses other names. Default: `EVICTD_JOB`.
-        host: Ranks that give the same name share its memory. Default: the host name.
+        host: Names the rank's host, in `status` and in metrics. Default: the host name.
         credentials: Default: from the environment, as `Credentials.from_environment` reads it.
         start_timeout: Seconds to wait for the first allowance. Default: `EVICTD_START_TIMEOUT`, or 10.
         required: If no allowance comes, raise InputError with the cause, instead of warning and training without
@@ -75,6 +76,7 @@ class Agent:
             incarnation=uuid.uuid4().hex,
             job=os.environ.get("EVICTD_JOB", "") if job is None else job,
             host=host or socket.gethostname(),
+            memory_limit_id=memory_limit_id(),
             footprint=footprint or Footprint(),
         )
         limit = None if offline_limit is None else parse_size(offline_limit)
@@ -111,7 +113,7 @@ class Agent:
         """Report the counts, and carry out the commands that have arrived. Call it between training steps."""
         if self._pid is None:
             raise InputError("the agent is closed")
-        self._stores.step(self._machine, time.monotonic(), _smallest, self._connection.lock)
+        self._stores.step(self._machine, time.monotonic(), _smallest, self._connection.lock, _free_bytes)
         self._connection.nudge()
 
     def close(self) -> None:
@@ -142,6 +144,12 @@ class _LockedGate:
     def admit(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
         with self._lock:
             return self._admit(wanted)
+
+
+def _free_bytes() -> int:
+    """In doubt there is plenty, since a cut cannot be undone."""
+    memory = read_host_memory()
+    return memory.free if memory else LARGEST
 
 
 def _smallest(request: Agree) -> list[int]:

@@ -9,7 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import mul
 
+import numpy as np
+
+from evictd_core.division import Counts
 from evictd_core.tables import TableSpec
+from evictd_worker.agent.demand import WINDOW, Demand
+from evictd_worker.agent.room import Tables, affordable, ration, rows_to_drop
 
 UNLIMITED = 2**62
 
@@ -28,6 +33,13 @@ class Pool:
     """What that room would be charged at."""
     wanted: int = 0
     demand: float = 0.0
+    full_until: int = 0
+    """The step until which it counts as full, having turned IDs away or made room."""
+    expected: int = 0
+    """While the worker is full, the charged bytes that its tables could make room for and may want next."""
+    planned: int = 0
+    made: int = 0
+    """The charged bytes that it is to free at the end of this step, and that it has freed."""
 
     @property
     def rounding(self) -> int:
@@ -38,12 +50,13 @@ class Pool:
 class Allowance:
     def __init__(self, specs: Sequence[TableSpec], ids: Sequence[int], limit: int | None) -> None:
         """`limit` holds until the first grant, and is in real bytes."""
-        self._numbers = {spec.name: number for number, spec in enumerate(specs)}
+        self._demand = Demand([spec.name for spec in specs])
+        self._evictable = np.array([spec.evictable for spec in specs], np.bool_)
         self._row_bytes = [spec.row_bytes for spec in specs]
         self._row_bytes_by_name = {spec.name: spec.row_bytes for spec in specs}
         self._fixed_bytes = [spec.fixed_bytes for spec in specs]
         self._all_fixed_bytes = sum(self._fixed_bytes)
-        self.costs = list(self._row_bytes)
+        self.costs = np.array(self._row_bytes, np.int64)
         """What a row takes from its pool's room: its size on the copy where it is largest."""
         pools: dict[tuple[tuple[int, ...], int], Pool] = {}
         self._pool_of = []
@@ -52,6 +65,8 @@ class Allowance:
             key = (tuple(sorted(part.copy_ranks)), part.replicas) if part and part.copies > 1 else ((), 1)
             self._pool_of.append(pools.setdefault(key, Pool(*key)))
             pools[key].tables.append(number)
+        self._replicas = np.array([pool.replicas for pool in self._pool_of], np.int64)
+        self._row_sizes = self.costs / self._replicas
         self.pools = [pools[key] for key in sorted(pools)]
         """In an order that all ranks share, so that their collectives cannot deadlock."""
         self._only_pool = pools.get(((), 1)) if len(pools) == 1 else None
@@ -59,17 +74,26 @@ class Allowance:
 
         self.granted = UNLIMITED if limit is None else limit // self._most_replicas
         self.held = self._reserved = 0
+        self._pledged = 0
+        """Beside copies, whose room is set aside, the other tables too keep for one step the room that they made."""
         self._unbounded: set[Pool] = set()
         self.demand = 0
         self.shortfall = 0
         """The charged bytes that were turned away in the last step."""
-        self._turned_away = 0
+        self._turned_away = self._step = self._full_until = self._short_until = self._recycling_until = 0
+        self._made: Counts | int = 0
+        """The rows that each table gave up for room at the end of the last step."""
+        self.set_parts([UNLIMITED // 2] * len(specs))
         self.recount(ids)
+
+    def set_parts(self, parts: Sequence[int]) -> None:
+        """The IDs that fill this rank's part of each table's share."""
+        self._parts = np.array(parts, np.uint64).clip(max=UNLIMITED).astype(np.int64)
 
     @property
     def limit(self) -> int:
         """What the worker will not grow past."""
-        return max(self.granted, self.held + self._reserved)
+        return max(self.granted, self.held + self._reserved, self._pledged)
 
     @property
     def binds(self) -> bool:
@@ -83,38 +107,69 @@ class Allowance:
             return 0
         # Among several pools, one may get as little as a fifth of an even part.
         rows = 1 if len(self.pools) == 1 else 5 * len(self.pools)
-        widest = max(
-            -(-self.costs[n] // pool.replicas) + pool.rounding for pool in self.pools for n in pool.tables
+        widest = int((-(-self.costs // self._replicas)).max()) + max(pool.rounding for pool in self.pools)
+        least = max(
+            rows * widest, min(self.demand, self.held // 64), sum(pool.expected for pool in self.pools)
         )
-        least = max(rows * widest, min(self.demand, self.held // 64))
         return least if self.granted - self.held < least else 0
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it has lately run out of room, or is down to its last steps in the gap above the target."""
+        if self._step < self._short_until:
+            return True
+        return self.granted - self.held < min(2 * self.demand, self.held // 10)
+
+    def grant(self, allowance: int) -> None:
+        if allowance > self.granted and self._step >= self._recycling_until:
+            self._short_until = 0  # it was full only until it had asked
+        self.granted = allowance
+
     def admit(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
-        if self._only_pool:  # the usual case, which every training forward pays for
+        if self._only_pool and self._step >= self._full_until:  # the usual case, which every forward pays for
             asked = sum(map(mul, wanted.values(), map(self._row_bytes_by_name.__getitem__, wanted)))
             if self.held + asked <= self.granted:
                 self._only_pool.wanted += asked
                 self.held += asked
+                self._demand.note(wanted)
                 return wanted
-        admitted = dict(wanted)
-        by_pool: dict[Pool, dict[str, int]] = {}
-        for name in wanted:
-            number = self._numbers[name]
-            by_pool.setdefault(self._pool_of[number], {})[name] = self.costs[number]
-        for pool, costs in by_pool.items():
-            room = pool.room if pool.ranks else max(0, self.granted - self.held - self._reserved)
-            spent = asked = sum(wanted[name] * cost for name, cost in costs.items())
-            if asked > room:
-                rationed = _ration(wanted, costs, asked, room)
-                admitted.update(rationed)
-                spent = sum(rationed[name] * cost for name, cost in costs.items())
+        new = self._demand.by_number([wanted])
+        for pool in self.pools:
+            new[pool.tables] = self._admit_to(pool, new[pool.tables])
+        self._demand.note(wanted)
+        admitted = new.tolist()
+        return {name: admitted[self._demand.numbers[name]] for name in wanted}
+
+    def _admit_to(self, pool: Pool, new: Counts) -> Counts:
+        """For a pool with copies this reads nothing but what they all share."""
+        costs = self.costs[pool.tables]
+        room = pool.room if pool.ranks else self.limit - self.held - self._reserved
+        spent = asked = int(new @ costs)
+        if asked > room or (asked and self._step < pool.full_until):
+            new = np.minimum(new, ration(room, costs, self._claims(pool, new, room)))
+            if (spent := int(new @ costs)) < asked:
                 self._turned_away += -(-(asked - spent) // pool.replicas)
-            pool.wanted += asked
-            if pool.ranks:
-                pool.room -= spent
-            else:
-                self.held += spent
-        return admitted
+                self._note_full(pool)
+        pool.wanted += asked
+        if pool.ranks:
+            pool.room -= spent
+        else:
+            self.held += spent
+        return new
+
+    def _claims(self, pool: Pool, new: Counts, room: int) -> list[Counts]:
+        """Rising tiers of claims on a pool's room. Once it is full, tables that have yet to ask have theirs too."""
+        ids, so_far = np.array(self._ids, np.int64), self._demand.so_far()
+        expected = self._demand.expected(ids)
+        made = np.minimum(self._made, affordable(ids + self._made, expected))
+        even = np.minimum(expected, room // len(pool.tables) // self.costs)
+        tiers = made, affordable(ids, expected) * self._evictable, even, expected
+        to_come = (expected - so_far) * (self._demand.last() > 0) * (self._step < pool.full_until)
+        claims = np.where(new > 0, new, to_come[pool.tables])
+        return [*(np.minimum(claims, (tier - so_far)[pool.tables]) for tier in tiers), new]
+
+    def _note_full(self, pool: Pool) -> None:
+        pool.full_until = self._full_until = self._short_until = self._step + WINDOW
 
     def end_step(self, ids: Sequence[int]) -> None:
         """Take stock, and release the room that the copies did not use."""
@@ -123,12 +178,54 @@ class Allowance:
             # Demand rises at once and fades slowly: room is better kept a little too long than found too late.
             pool.demand = max(pool.wanted / pool.replicas, 0.8 * pool.demand)
             demand += pool.demand
-            pool.wanted = pool.room = pool.reserved = 0
-        self.demand, self._reserved = int(demand), 0
+            pool.wanted = pool.room = pool.reserved = pool.expected = pool.planned = pool.made = 0
+        self.demand, self._reserved, self._pledged, self._made = int(demand), 0, 0, 0
         self.shortfall, self._turned_away = self._turned_away, 0
+        self._step += 1
+        self._demand.end_step()
         self.recount(ids)
 
+    def expect(self) -> None:
+        """Work out what each pool may want in the next step. Call it at the end of one, while the worker is full."""
+        ids = np.array(self._ids, np.int64)
+        sizes = affordable(ids, self._demand.expected(ids)) * self._evictable * self.costs / self._replicas
+        for pool in self.pools:
+            pool.expected = int(sizes[pool.tables].sum()) + pool.rounding
+
+    def plan_room(self, commanded: Mapping[int, int], *, binding: bool) -> dict[int, int]:
+        """The rows that tables should keep, once they have been trimmed as `commanded`, for the next step to fit.
+
+        Unless the allowance is `binding`, a worker that holds more may fill again the room that it frees: that much
+        is on the coordinator's books already.
+        """
+        ids = np.array(self._ids, np.int64)
+        for table, keep in commanded.items():
+            ids[table] = min(self._ids[table], keep)
+        held = self.held - int(self._row_sizes @ (self._ids - ids))
+        allowance = self.granted if binding else max(self.granted, held)
+        tables = Tables(
+            *(ids, self._parts, self._evictable, self._row_sizes, self.costs / self._replicas),
+            expected=self._demand.expected(ids),
+            asking=self._demand.last() > 0,
+            unpaid=self._demand.unpaid(),
+        )
+        dropped = rows_to_drop(tables, allowance - held - sum(2 * pool.rounding for pool in self.pools))
+        if dropped.any():
+            self.granted = allowance
+        for pool in self.pools:
+            pool.planned = int(self._row_sizes[pool.tables] @ (self._ids - ids + dropped)[pool.tables])
+        return {table: int(ids[table] - dropped[table]) for table in np.flatnonzero(dropped).tolist()}
+
+    def made_room(self, pool: Pool, before: Sequence[int]) -> None:
+        """The pool's tables have just been trimmed from these counts, by this worker's plan or a copy's."""
+        made = np.maximum(0, np.subtract(before, self._ids))
+        self._demand.pay(made)
+        self._made, pool.made = self._made + made, int(self._row_sizes @ made)
+        self._recycling_until = self._step + WINDOW
+        self._note_full(pool)
+
     def recount(self, ids: Sequence[int]) -> None:
+        self._ids = ids
         if self._most_replicas == 1:
             self.held = sum(map(mul, ids, self._row_bytes), self._all_fixed_bytes)
         else:
@@ -144,7 +241,13 @@ class Allowance:
         demand = sum(other.demand for other in self.pools)
         part = 0.8 * pool.demand / demand + 0.2 / len(self.pools) if demand else 1 / len(self.pools)
         free = self.granted - self.held
-        room = max(0, min(round(free * part), free - self._reserved) - pool.rounding) * pool.replicas
+        wanted = pool.expected + round(max(0, free - sum(other.expected for other in self.pools)) * part)
+        # The tables without copies have made their room by now, and the pools after this one have yet to.
+        left, uncopied = free - self._reserved, [other for other in self.pools if not other.ranks]
+        later = self.pools[self.pools.index(pool) + 1 :]
+        owed = sum(o.expected for o in uncopied) + sum(max(0, o.expected - o.planned) for o in later)
+        own = min(pool.made, left * pool.made // max(1, pool.made + sum(other.made for other in uncopied)))
+        room = max(0, min(wanted, left, max(left - owed, own)) - pool.rounding) * pool.replicas
         self.agree(pool, min(room, UNLIMITED - 1))
         return pool.room
 
@@ -152,15 +255,6 @@ class Allowance:
         reserved = -(-room // pool.replicas) + pool.rounding if 0 < room < UNLIMITED else 0
         self._reserved += reserved - pool.reserved
         pool.room, pool.reserved = room, reserved
+        if not self.pools[0].ranks and self.pools[0].made:
+            self._pledged = min(self.granted, self.held + self._reserved + self.pools[0].made)
         (self._unbounded.add if room == UNLIMITED else self._unbounded.discard)(pool)
-
-
-def _ration(wanted: Mapping[str, int], costs: Mapping[str, int], asked: int, room: int) -> dict[str, int]:
-    """The same fraction of each table's new IDs, and then single rows for as long as they fit."""
-    rationed = {name: wanted[name] * room // asked for name in sorted(costs)}
-    room -= sum(rationed[name] * cost for name, cost in costs.items())
-    for name in rationed:
-        more = min(wanted[name] - rationed[name], room // costs[name])
-        rationed[name] += more
-        room -= more * costs[name]
-    return rationed

@@ -87,12 +87,14 @@ class Stores:
         now: float,
         agree: Callable[[Agree], list[int]] | None = None,
         lock: AbstractContextManager[object] | None = None,
+        read_free_bytes: Callable[[], int] | None = None,
     ) -> None:
         """Take the machine through the end of a training step."""
         lock = lock or nullcontext()
         ids = self.counts()
         with lock:
-            rest = machine.step(ids, now)
+            free_bytes = read_free_bytes() if read_free_bytes and machine.wants_free_bytes else None
+            rest = machine.step(ids, now, free_bytes)
         if rest:
             self.run(rest, agree, lock)
         if machine.wants_stats(now):

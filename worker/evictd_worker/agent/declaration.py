@@ -8,7 +8,7 @@ from evictd_core.errors import InputError
 from evictd_core.footprint import Footprint, TierUse
 from evictd_core.rule import Rule, TableRule
 from evictd_core.tables import TableSpec, check_name
-from evictd_proto import OLDEST_PROTOCOL
+from evictd_proto import OLDEST_PROTOCOL, PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 
@@ -20,6 +20,7 @@ class Declaration:
     incarnation: str
     job: str = ""
     host: str = ""
+    memory_limit_id: str = ""
     footprint: Footprint = field(default_factory=Footprint)
 
     def __post_init__(self) -> None:
@@ -55,11 +56,13 @@ class Declaration:
         ]
         return pb.Hello(
             protocol=OLDEST_PROTOCOL,
+            newest_protocol=PROTOCOL,
             job=self.job,
             rank=self.rank,
             world_size=self.world_size,
             incarnation=self.incarnation,
             host=self.host,
+            memory_limit_id=self.memory_limit_id,
             tbes=tbes,
             footprint=pb.Footprint(
                 ddr=_tier(self.footprint.ddr),
@@ -82,6 +85,23 @@ class Declaration:
                     )
                     rules.append(TableRule(name=spec.name, tbe=tbe, trigger_count=trigger, keep_count=keep))
         return Rule(rules, None)
+
+    def own_parts(self, limit: int, ids: Sequence[int]) -> list[int]:
+        """The IDs that fill each table's share of an offline limit."""
+        weighted = all(spec.trigger_count for spec in self.specs if spec.evictable)
+        rules = [
+            TableRule(
+                name=spec.name,
+                tbe="",
+                trigger_count=spec.trigger_count if weighted else None,
+                row_bytes=spec.row_bytes,
+                fixed_bytes=spec.fixed_bytes,
+                evictable=spec.evictable,
+            )
+            for spec in self.specs
+        ]
+        held = {spec.name: count for spec, count in zip(self.specs, ids, strict=True)}
+        return list(Rule(rules, limit).rows_in_shares(held).values())
 
 
 def _table(spec: TableSpec) -> pb.Table:

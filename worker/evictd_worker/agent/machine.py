@@ -11,7 +11,6 @@ import math
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
-from evictd_core.division import cut
 from evictd_core.timing import silence
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent.allowance import UNLIMITED, Allowance, Pool
@@ -24,6 +23,8 @@ _LEAST_GAP = 0.001
 """Seconds between any two reports, which keeps the fastest loop under the coordinator's rate limit."""
 _NONE = UNLIMITED
 """No command, or no limit: it loses every comparison for the smallest."""
+_OWN_TURN = _NONE - 1
+"""A worker makes room by itself after its commands, which may make enough."""
 
 
 class Agree(NamedTuple):
@@ -49,6 +50,8 @@ class WorkerMachine:
     ) -> None:
         self.declaration = declaration
         self.allowance = Allowance(declaration.specs, ids, offline_limit)
+        if offline_limit is not None:
+            self.allowance.set_parts(declaration.own_parts(offline_limit, ids))
         self.admit = self.allowance.admit
         self.steps = 0
         self.has_grant = False
@@ -73,7 +76,7 @@ class WorkerMachine:
         self._connected = True
 
     def disconnect(self) -> None:
-        self._connected = self._said_hello = self.answered = self._refused = False
+        self._connected = self._said_hello = self.answered = self._refused = self._firm = False
         self._urgent = self._worth_reporting = False
         self._grant_serial = 0
         self._sent_at = self._heard_at = -math.inf
@@ -91,9 +94,12 @@ class WorkerMachine:
         kind = response.WhichOneof("kind")
         if kind == "grant":
             grant = response.grant
-            self.allowance.granted = UNLIMITED if grant.unlimited else grant.allowance_bytes
+            self.allowance.grant(UNLIMITED if grant.unlimited else grant.allowance_bytes)
             self._grant_serial, self.has_grant, self._urgent = grant.serial, True, True
             self._refused = (self._refused or grant.refused) and self.allowance.needs > 0
+            self._firm = grant.firm
+            if len(grant.part_ids) == len(self._names):
+                self.allowance.set_parts(grant.part_ids[:])
         elif kind == "pace":
             self._set_pace(response.pace)
             if self._stats.due_at == math.inf:  # stats are dear to take in, so ranks spread theirs out
@@ -101,8 +107,9 @@ class WorkerMachine:
                 self._stats.due_at = now + turn * self._stats_interval
             self._weigh_news()
         elif kind == "command":
-            for table, keep in zip(response.command.tables, response.command.keep_ids, strict=True):
-                self._evictions.receive(response.command.id, table, keep)
+            command = response.command
+            for table, keep in zip(command.tables, command.keep_ids, strict=True):
+                self._evictions.receive(command.id, table, keep, command.while_free_below)
 
     @property
     def next_due(self) -> float:
@@ -112,7 +119,7 @@ class WorkerMachine:
         if not self._said_hello:
             # Counts from before an eviction that is under way would earn a second command.
             return math.inf if self._evicting else -math.inf
-        if self._urgent or self._has_evictions_to_send:
+        if self._urgent or (self._evictions.any_unanswered and self._has_evictions_to_send):
             return self._sent_at + _LEAST_GAP
         return self._sent_at + (self._min_interval if self._worth_reporting else self._heartbeat)
 
@@ -138,13 +145,17 @@ class WorkerMachine:
         self.allowance.recount(ids)
         for pool in self.allowance.pools:
             if pool.ranks:
-                negated = yield Agree(pool.ranks, [-self.allowance.costs[table] for table in pool.tables])
-                for table, cost in zip(pool.tables, negated, strict=True):
-                    self.allowance.costs[table] = -cost
+                negated = yield Agree(pool.ranks, (-self.allowance.costs[pool.tables]).tolist())
+                self.allowance.costs[pool.tables] = [-cost for cost in negated]
                 (room,) = yield Agree(pool.ranks, [self.allowance.offer(pool)])
                 self.allowance.agree(pool, room)
 
-    def step(self, ids: list[int], now: float) -> Step | None:
+    @property
+    def wants_free_bytes(self) -> bool:
+        """Whether the next step has a command that holds only while the host is short of memory."""
+        return self._evictions.any_queued and self._evictions.any_conditional
+
+    def step(self, ids: list[int], now: float, free_bytes: int | None = None) -> Step | None:
         """`ids` are the counts at the end of a training step. The list is the machine's from here on.
 
         Returns what is left to do, or None if the step is finished, as most are.
@@ -153,9 +164,13 @@ class WorkerMachine:
         if not allowance.shortfall:
             self._full_since, self._refused = now, False
         allowance.end_step(ids)
-        local = self._local_keeps(ids, now) if allowance.shortfall or not self.has_grant else {}
+        local = {}
+        if allowance.is_full or (self._firm and allowance.held > allowance.granted):
+            local = self._make_room(now, free_bytes)
+        if not (self.has_grant or self.answered):
+            self._apply_own_rule(ids, local)
         if local or self._has_copies or self._evictions.any_queued:
-            return self._evict_and_finish(ids, local)
+            return self._evict_and_finish(ids, local, free_bytes)
         self._finish(ids)
         return None
 
@@ -163,10 +178,12 @@ class WorkerMachine:
         """Give it the first before training starts."""
         self._stats.take(measures, now + self._stats_interval if self.answered else math.inf)
 
-    def _evict_and_finish(self, ids: list[int], local: dict[int, int]) -> Step:
+    def _evict_and_finish(self, ids: list[int], local: dict[int, int], free_bytes: int | None) -> Step:
         try:
             for pool in self.allowance.pools:
-                yield from self._settle(pool, ids, local)
+                yield from self._settle(pool, ids, local, free_bytes)
+            if free_bytes is not None:
+                self._evictions.decline(free_bytes, ids)
         finally:
             self._finish(ids)
 
@@ -177,18 +194,22 @@ class WorkerMachine:
             self._urgent = True
         self._weigh_news()
 
-    def _settle(self, pool: Pool, ids: list[int], local: dict[int, int]) -> Step:
+    def _settle(self, pool: Pool, ids: list[int], local: dict[int, int], free_bytes: int | None) -> Step:
         """Carry out a pool's evictions, oldest first. What any copy has been told, all copies do now."""
         wants_local = any(table in local for table in pool.tables)
         while True:
-            command_id = LOCAL if wants_local else self._evictions.oldest(pool.tables) or _NONE
+            command_id = self._evictions.oldest(pool.tables, free_bytes) or (
+                _OWN_TURN if wants_local else _NONE
+            )
             if pool.ranks:
                 command_id, room = yield Agree(pool.ranks, [command_id, self.allowance.offer(pool)])
                 self.allowance.agree(pool, room)
             if command_id == _NONE:
                 return
             self._evicting = True
-            known = local if command_id == LOCAL else self._evictions.keeps(command_id)
+            if command_id == _OWN_TURN:
+                command_id, wants_local = LOCAL, False
+            known = local if command_id == LOCAL else self._evictions.keeps(free_bytes, command_id)
             limits = [known.get(table, _NONE) for table in pool.tables]
             if pool.ranks:
                 limits = yield Agree(pool.ranks, limits)
@@ -197,34 +218,30 @@ class WorkerMachine:
             if over := {self._names[table]: limit for table, limit in keep.items() if ids[table] > limit}:
                 ids[:], error = yield Evict(over, command_id)
                 self.allowance.recount(ids)
+                if command_id == LOCAL:
+                    self.allowance.made_room(pool, before)
+                    self._worth_reporting = True
                 if self._stats_after_eviction and self.answered:
                     self._stats.due_at = -math.inf  # the rows that the last scores told of are gone
             for table in keep:
                 freed = max(0, before[table] - ids[table])
                 if freed or error or command_id != LOCAL:
                     self._evictions.carried_out(table, Outcome(command_id, freed, ids[table], error))
-            wants_local = self._refused = False
+            self._refused = False
 
-    def _local_keeps(self, ids: list[int], now: float) -> dict[int, int]:
-        """What the worker should evict by itself, if anything."""
-        if self._evictions.any_queued:
+    def _make_room(self, now: float, free_bytes: int | None) -> dict[int, int]:
+        """A full worker asks first. It evicts by itself once it knows that no more is to be had, or cannot ask."""
+        self.allowance.expect()
+        cut_off = not self.answered or now - max(self._heard_at, self._full_since) > silence(self._heartbeat)
+        if not (self._firm or self._refused or cut_off):
             return {}
-        keep: dict[int, int] = {}
-        unheard_for = now - max(self._heard_at, self._full_since)
-        if self.allowance.needs and (
-            self._refused or not self.answered or unheard_for > silence(self._heartbeat)
-        ):
-            specs = self.declaration.specs
-            evictable = {number: ids[number] for number, spec in enumerate(specs) if spec.evictable}
-            keep = cut(evictable, self.allowance.held, self.allowance.shortfall)
-            # What it holds is on the coordinator's books already, so it may fill again the room that it frees.
-            self.allowance.granted = max(self.allowance.granted, self.allowance.held)
-        if not self.has_grant:
-            for verdict in self._own_rule.decide(dict(zip(self._names, ids, strict=True))):
-                for name, limit in verdict.keep.items():
-                    number = self._names.index(name)
-                    keep[number] = min(limit, keep.get(number, limit))
-        return keep
+        return self.allowance.plan_room(self._evictions.keeps(free_bytes), binding=self._firm)
+
+    def _apply_own_rule(self, ids: list[int], keep: dict[int, int]) -> None:
+        for verdict in self._own_rule.decide(dict(zip(self._names, ids, strict=True))):
+            for name, limit in verdict.keep.items():
+                number = self._names.index(name)
+                keep[number] = min(limit, keep.get(number, limit))
 
     # Reports
 

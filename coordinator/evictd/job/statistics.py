@@ -1,0 +1,52 @@
+"""The slow part of a report. Control does not depend on it, so what makes no sense is dropped and counted."""
+
+from evictd.job.catalog import Catalog
+from evictd.job.journal import Journal
+from evictd.job.roster import Worker
+from evictd.job.shards import Shards
+from evictd.job.tuner import Tuner
+from evictd_core.summaries import MAX_EVENTS, are_sound_scores, is_sound_curve
+from evictd_core.tables import AGE_BOUNDS
+from evictd_core.units import LARGEST
+from evictd_proto.v1 import coordinator_pb2 as pb
+
+
+def take_statistics(
+    worker: Worker, report: pb.Report, catalog: Catalog, journal: Journal, tuner: Tuner, shards: Shards | None
+) -> None:
+    """`shards` takes the scores, if they are wanted."""
+    columns, pieces = worker.assignment.columns.tolist(), worker.assignment.pieces.tolist()
+    dropped = 0
+    for stats in report.stats:
+        if stats.table >= len(columns) or not _has_sane_totals(stats):
+            dropped += 1
+            continue
+        dropped += _drop_bad_summaries(stats)
+        table = catalog.tables[columns[stats.table]]
+        shard, copy = divmod(pieces[stats.table], table.copies)
+        if copy == 0:  # the first copy speaks for all
+            journal.tables[table.name].add(stats)
+            tuner.note(table, stats, shard)
+            if shards and stats.scores:
+                shards.record_scores(table, shard, stats.scores[:])
+    if dropped + report.dropped_statistics and not journal.dropped_statistics:
+        journal.warn("statistics_dropped", rank=worker.rank, by="the daemon" if dropped else "the worker")
+    journal.dropped_statistics = min(
+        journal.dropped_statistics + dropped + report.dropped_statistics, LARGEST
+    )
+
+
+def _has_sane_totals(stats: pb.TableStats) -> bool:
+    largest = max(stats.lookups, stats.misses, stats.turned_away, stats.returns)
+    return largest <= MAX_EVENTS and len(stats.age_buckets) in (0, len(AGE_BOUNDS) + 1)
+
+
+def _drop_bad_summaries(stats: pb.TableStats) -> int:
+    dropped = 0
+    if not is_sound_curve(stats.miss_curve.rows[:], stats.miss_curve.hits[:]):
+        stats.ClearField("miss_curve")
+        dropped += 1
+    if stats.scores and not are_sound_scores(stats.scores[:]):
+        stats.ClearField("scores")
+        dropped += 1
+    return dropped

@@ -1,0 +1,129 @@
+"""Promise 8 (c), as timelines."""
+
+import pytest
+
+from evictd_core.tables import Placement
+from tests.support.counting import spec
+from tests.support.rig import Rig
+
+MB = 10**6
+TABLES = {"tbe": [spec("t", row_bytes=1000)]}
+
+
+class Host:
+    """100 MB, of which 5 must stay free. Each rank brings 20,000 rows, which are 20 MB."""
+
+    def __init__(self, rig, ranks=(0,), tables=lambda _: TABLES, name="a"):
+        self.rig, self.neighbour, self.trainers = rig, 0, []
+        for rank in ranks:
+            self.trainers.append(
+                rig.join(rank, tables(rank), {"t": 20_000}, host=name, host_memory=self.memory)
+            )
+
+    def memory(self):
+        return 100 * MB, 100 * MB - self.neighbour - 1000 * sum(self.rows)
+
+    def leave_free(self, size):
+        self.neighbour += self.memory()[1] - size
+
+    @property
+    def rows(self):
+        return [trainer.ids["t"] for trainer in self.trainers]
+
+    def train(self, seconds, ranks=None, **new_ids):
+        trainers = self.trainers[:ranks]
+        for _ in range(round(seconds * 10 / len(trainers))):
+            for trainer in trainers:
+                trainer.step(**new_ids)
+
+    @property
+    def state(self):
+        return self.rig.status().hosts[0].pressure
+
+
+def short_host(world_size=1, **settings):
+    host = Host(Rig(10**9, world_size=world_size, **settings), range(world_size))
+    host.train(10)
+    host.leave_free(3 * MB)
+    return host
+
+
+def test_growth_stops_at_once_and_the_cut_waits_for_the_grace_period():
+    host = short_host()
+    host.train(1.5)
+    host.train(3, t=10)
+    assert (host.rows, host.state) == ([20_000], "waiting")
+    host.train(3)
+    assert (host.rows, host.state) == ([16_000], "")
+    host.train(1, t=10)
+    assert host.rows[0] > 16_000
+
+
+@pytest.mark.parametrize("seconds", [3, 30])
+@pytest.mark.parametrize("noticed", [False, True])
+def test_a_dip_between_two_steps_costs_no_row(seconds, noticed):
+    host = short_host()
+    host.rig.wait(seconds)
+    host.neighbour = 0
+    host.rig.wait(2 * noticed)
+    host.train(10)
+    assert host.rows == [20_000]
+    assert [decision.state for decision in host.rig.decisions] == ["withdrawn"] * (seconds > 5)
+    assert host.rig.status().warnings == []
+
+
+def test_dips_that_come_and_go_never_add_up():
+    host = short_host()
+    for _ in range(20):
+        host.train(3)
+        host.neighbour -= 10 * MB
+        host.train(2)
+        host.neighbour += 10 * MB
+    assert host.rows == [20_000]
+
+
+@pytest.mark.parametrize(("floor", "least"), [(0.5, 10_000), (0.8, 16_000)])
+@pytest.mark.parametrize("pause", [0, 600])
+def test_a_leak_however_slow_stops_at_the_floor(floor, least, pause):
+    host = short_host(pressure_floor=floor)
+    for _ in range(8):
+        host.train(10)
+        host.rig.wait(pause)
+        host.leave_free(4 * MB)
+    host.train(10)
+    assert least <= host.rows[0] < least + 1000
+    assert host.state == "incurable"
+    assert len(host.rig.logged("host_pressure_incurable")) == 1
+
+
+def test_a_new_episode_has_a_new_floor():
+    host = short_host(pressure_floor=0.8)
+    host.train(10)
+    host.neighbour = 0
+    host.train(10)
+    host.leave_free(4 * MB)
+    host.train(10)
+    assert 12_800 <= host.rows[0] < 16_000
+
+
+@pytest.mark.parametrize("away", ["evaluating", "silent"])
+def test_a_rank_gives_only_its_own_part_of_a_cut(away):
+    host = short_host(world_size=2)
+    host.leave_free(0)
+    host.trainers[1].peer.frozen = away == "silent"
+    host.train(60, ranks=1)
+    assert host.rows[0] >= 20_000 - (5000 + 4000) // 2
+
+
+def test_copies_on_other_hosts_follow_the_one_that_can_see_the_cause():
+    rig = Rig(10**9, world_size=2)
+
+    def replica(rank):
+        return {
+            "tbe": [spec("t", None, 1000, placement=Placement(replica=rank, replicas=2, copy_ranks=(0, 1)))]
+        }
+
+    short, _ = (Host(rig, [rank], replica, name=f"host{rank}") for rank in range(2))
+    short.leave_free(3 * MB)
+    rig.wait(10)
+    assert (len(rig.decisions), rig.coordinator.journal.commands) == (1, 1)

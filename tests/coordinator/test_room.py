@@ -1,0 +1,157 @@
+"""Promise 8 (b), as timelines: a full worker makes room, and nobody innocent pays."""
+
+import random
+
+import pytest
+
+from evictd_core.tables import Placement
+from evictd_proto.v1 import operator_pb2 as operator
+from tests.support.counting import spec
+from tests.support.rig import Rig, Trainer
+
+TARGET = 1_000_000
+"""10,000 rows."""
+TWO = {"first": [spec("a")], "second": [spec("b")]}
+
+
+def turned_away(*trainers):
+    """The worst fraction of any table's new IDs."""
+    stores = [store for trainer in trainers for store in trainer.tables]
+    return max(s.turned_away[name] / max(1, s.wanted[name]) for s in stores for name in s.ids)
+
+
+def paused(rig):
+    rig.coordinator.override(operator.Overrides(paused=True))
+    return rig
+
+
+@pytest.mark.parametrize("state", ["ruled", "paused", "cut off"])
+@pytest.mark.parametrize(
+    "new_ids",
+    [
+        lambda _: 1250,
+        lambda _: 714,
+        lambda _: 50,
+        lambda held: max(20, held // 4),
+        lambda _: random.randint(0, 1250),
+    ],
+    ids=["a quarter", "a seventh", "a trickle", "a quarter of what it holds", "at random"],
+)
+def test_under_1_percent_are_turned_away_in_every_tbe(new_ids, state):
+    random.seed(0)
+    rig = Rig(TARGET)
+    (trainer,) = rig.join_all(TWO)
+    if state == "paused":
+        paused(rig)
+    elif state == "cut off":
+        trainer.disconnect()
+    for _ in range(250):
+        trainer.step(**{name: new_ids(held) for name, held in trainer.ids.items()})
+    assert turned_away(trainer) < 0.01
+    assert min(trainer.ids.values()) > 3600
+
+
+@pytest.mark.parametrize("scope", ["job", "rank"])
+@pytest.mark.parametrize("percents", [(25, 25, 25, 25), (70, 10, 10, 10)])
+def test_the_same_holds_on_every_rank(percents, scope):
+    rig = Rig(TARGET, world_size=4, scope=scope)
+    trainers = rig.join_all(TWO)
+    for _ in range(200):
+        for trainer, percent in zip(trainers, percents, strict=True):
+            new = 1250 * min(percent, 25 if scope == "rank" else 100) // 100
+            trainer.step(a=new, b=new)
+    assert turned_away(*trainers) < 0.01
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_flood_in_one_table_neither_freezes_nor_shrinks_another(order):
+    (trainer,) = Rig(TARGET).join_all(TWO)
+    for _ in range(600):
+        trainer.step(**dict(zip(order, (50_000, 100), strict=True)))
+    (quiet,) = [store for store in trainer.tables if order[1] in store.ids]
+    assert quiet.turned_away[order[1]] < 0.01 * 600 * 100
+    assert quiet.ids[order[1]] >= 4500
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_room_comes_from_an_idle_table_only_as_far_as_it_is_over_its_part(offline):
+    rig, tables = paused(Rig(TARGET)), {"tbe": [spec("idle"), spec("busy")]}
+    if offline:
+        trainer = Trainer(rig, tables, {"idle": 9900}, offline_limit=TARGET)
+    else:
+        trainer = rig.join(0, tables, {"idle": 9900})
+    for _ in range(300):
+        trainer.step(busy=200)
+    assert trainer.ids["idle"] == 5000
+    assert turned_away(trainer) < 0.01
+
+
+def test_a_table_on_another_rank_gives_way_while_the_rule_is_paused():
+    rig = paused(Rig(TARGET, world_size=2))
+    hog, late = (rig.join(rank, {"tbe": [spec(f"t{rank}", placement=Placement())]}) for rank in range(2))
+    for _ in range(150):
+        hog.step(t0=100)
+    assert hog.ids["t0"] > 10_000
+    for _ in range(200):
+        hog.step()
+        late.step(t1=100)
+    assert hog.ids["t0"] >= 5000
+    assert late.ids["t1"] > 4500
+
+
+def test_a_skewed_idle_table_under_its_share_keeps_every_row():
+    rig = Rig(TARGET, world_size=4, cooldown=1000)
+    hot, *_ = rig.join_all(TWO)
+    for _ in range(49):
+        hot.step(a=100)
+    rig.wait(3)
+    hot.disconnect()
+    for _ in range(300):
+        hot.step(b=300)
+    assert hot.ids["a"] == 4900
+
+
+def test_filling_a_table_in_a_few_large_steps_drops_nothing():
+    rig = Rig(TARGET)
+    (trainer,) = rig.join_all(TWO)
+    for table in "aabb":
+        trainer.step(**{table: 2450})
+    for _ in range(100):
+        trainer.step()
+    assert (trainer.ids, rig.decisions) == ({"a": 4900, "b": 4900}, [])
+
+
+def test_one_burst_is_turned_away_and_not_made_room_for():
+    rig = Rig(TARGET)
+    trainer = rig.join(0, {"tbe": [spec("t")]}, {"t": 9500})
+    trainer.step(t=100_000)
+    for _ in range(100):
+        trainer.step(t=10)
+        assert trainer.ids["t"] >= 9000
+
+
+@pytest.mark.parametrize("away", ["cut off", "frozen", "evaluating"])
+@pytest.mark.parametrize("divisor", [2, 4])
+def test_a_rank_keeps_its_part_of_a_lowered_target_whatever_another_does(away, divisor):
+    rig = Rig(TARGET, world_size=2)
+    here, other = (
+        rig.join(0, {"tbe": [spec("t")]}, {"t": 6300}),
+        rig.join(1, {"tbe": [spec("t")]}, {"t": 2700}),
+    )
+    if away == "cut off":
+        other.disconnect()
+    other.peer.frozen = away == "frozen"
+    rig.coordinator.override(operator.Overrides(memory_target=TARGET // divisor))
+    for _ in range(600):
+        here.step(t=50)
+        assert here.ids["t"] >= 6300 // divisor - 1
+    assert turned_away(here) < 0.01
+
+
+def test_a_table_that_cannot_be_evicted_is_not_paid_for_by_one_under_its_part():
+    rig = Rig(TARGET)
+    trainer = rig.join(0, {"tbe": [spec("t"), spec("vocabulary", evictable=False)]}, {"t": 5000})
+    trainer.disconnect()
+    for _ in range(600):
+        trainer.step(t=10, vocabulary=100)
+    assert trainer.ids["t"] >= 5000
