@@ -70,6 +70,7 @@ class Shard:
     """(time, part), for each report that the daemon has had from it without a break."""
     starving_since: float | None = None
     before_cuts: tuple | None = None
+    regrown: int = 0
 
 
 class Floor:
@@ -222,6 +223,7 @@ class Floor:
                 shard.asked.append(asked)
                 shard.unpaid = min(shard.unpaid + asked, sum(shard.asked))
                 shard.unfilled = max(0, shard.unfilled - given)
+                shard.regrown += given
                 if given < asked:
                     self._note_short(team)
                 # With no rows of its own to give, it depends on the other ranks and the daemon.
@@ -252,9 +254,12 @@ class Floor:
         # While nothing else changes, it is one episode.
         state = self.world.daemon, [host.changes for host in hosts]
         if len(hosts) == 1 and shard.before_cuts and shard.before_cuts[0] == state:
-            assert after >= shard.before_cuts[1] // 2, "cuts went under the floor of their episode"
+            assert after + shard.regrown >= shard.before_cuts[1] // 2, (
+                "cuts went under the floor of their episode"
+            )
         elif self.world.daemon and rank.number in (books := Books(self.world.daemon.machine)).ranks:
             spec = next(spec for spec in rank.specs if self._shards[rank, spec.name] is shard)
+            shard.regrown = 0
             shard.before_cuts = state, min(before, books.ids(spec.name)[self._shard_of(rank.number, spec)])
 
     def _check_local(self, rank, name, shard, before, after):

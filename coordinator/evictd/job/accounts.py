@@ -80,6 +80,8 @@ class Account:
             if by_itself and is_current and self.granted is not None and not self.firm:
                 # Refused or cut off, a worker keeps the room that it frees, even if it had been told to shrink.
                 self.granted = max(self.granted, report.allowance_bytes)
+        if self.recycling and self.room > held:
+            self.recycling = False  # it has far more room than it can have made
         confirmed = max(report.allowance_bytes, held, self.granted or 0)
         self.booked = confirmed if is_current else max(self.booked, confirmed)
         running_low = 2 * (self.booked - held) < self._granted_room

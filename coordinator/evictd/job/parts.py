@@ -7,7 +7,8 @@ up would lose more of its part each time, to one that is silent and cannot.
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _LEEWAY = 1 + 1 / 32
 _STALE = 1 + 1 / 8
 
 
-class _Survey(NamedTuple):
+@dataclass(frozen=True)
+class _Survey:
     """In rows. All but `ids`, which is indexed [shard, table], have an entry for each table."""
 
     ids: Floats
@@ -36,6 +38,15 @@ class _Survey(NamedTuple):
         share = self.share * scale
         fitting = np.minimum(1, share / np.maximum(self.total, 1))
         return share / self.shards, fitting, np.maximum(0, share - self.total) / self.shards
+
+    def parts(self, ids: Floats, columns: Index | slice) -> Floats:
+        even, fitting, rest, leeway = (figures[columns] for figures in self._terms)
+        parts: Floats = np.ceil(np.maximum(even, (ids * fitting + rest) * leeway))
+        return parts
+
+    @cached_property
+    def _terms(self) -> tuple[Floats, ...]:
+        return *self.divide(), np.where(self.shards > 1, _LEEWAY, 0.0)
 
 
 class Parts:
@@ -68,7 +79,7 @@ class Parts:
             ids = dict(zip(rule.tables, self._shards.ids[cells].tolist(), strict=True))
             return list(rule.rows_in_shares(ids).values())
         survey = self._surveyed()
-        self._told[cells] = told = self._parts(survey.ids[cells], cells[1])
+        self._told[cells] = told = survey.parts(survey.ids[cells], cells[1])
         return told.astype(np.int64).tolist()  # type: ignore[no-any-return]
 
     def outdated(self) -> set[Worker]:
@@ -76,7 +87,7 @@ class Parts:
         if not self.are_known or self._budget.config.scope == "rank":
             return set()
         survey = self._surveyed()
-        parts, told = self._parts(survey.ids, slice(None)), self._told[:, : len(survey.share)]
+        parts, told = survey.parts(survey.ids, slice(None)), self._told[:, : len(survey.share)]
         ids = self._shards.ids[:, : len(survey.share)]
         wrong = ((ids > told) & (parts > told * _LEEWAY**0.5)) | ((ids > parts) & (told > parts * _STALE))
         ranks: set[int] = set()
@@ -120,11 +131,4 @@ class Parts:
             shards = np.array([table.definition.shards for table in tables], np.float64)
             ids = self._commands.once_paid_up(share).astype(np.float64)
             self._survey = _Survey(ids, ids.sum(axis=0), share, shards)
-            self._division = self._survey.divide()
         return self._survey
-
-    def _parts(self, ids: Floats, columns: Index | slice) -> Floats:
-        is_sharded, (even, fitting, rest) = self._surveyed().shards > 1, self._division
-        own = (ids * fitting[columns] + rest[columns]) * _LEEWAY * is_sharded[columns]
-        parts: Floats = np.ceil(np.maximum(even[columns], own))
-        return parts

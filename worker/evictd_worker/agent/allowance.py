@@ -7,6 +7,7 @@ step spends from that alone. The other tables spend whatever is not set aside.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from operator import mul
 
 import numpy as np
@@ -26,6 +27,8 @@ class Pool:
     ranks: tuple[int, ...]
     """Empty for the tables that have no copies."""
     replicas: int
+    rate: int | Fraction
+    """The bytes of room that one charged byte pays for: more than one for replicas, and for narrow column blocks."""
     tables: list[int] = field(default_factory=list)
     room: int = 0
     """The bytes that the copies have agreed they may still add before the next step."""
@@ -63,10 +66,10 @@ class Allowance:
         for number, spec in enumerate(specs):
             part = spec.placement
             key = (tuple(sorted(part.copy_ranks)), part.replicas) if part and part.copies > 1 else ((), 1)
-            self._pool_of.append(pools.setdefault(key, Pool(*key)))
+            self._pool_of.append(pools.setdefault(key, Pool(*key, rate=key[1])))
             pools[key].tables.append(number)
-        self._replicas = np.array([pool.replicas for pool in self._pool_of], np.int64)
-        self._row_sizes = self.costs / self._replicas
+        self._row_sizes = self.costs / [pool.replicas for pool in self._pool_of]
+        self._new_row_sizes = self._row_sizes.copy()
         self.pools = [pools[key] for key in sorted(pools)]
         """In an order that all ranks share, so that their collectives cannot deadlock."""
         self._only_pool = pools.get(((), 1)) if len(pools) == 1 else None
@@ -85,6 +88,14 @@ class Allowance:
         """The rows that each table gave up for room at the end of the last step."""
         self.set_parts([UNLIMITED // 2] * len(specs))
         self.recount(ids)
+
+    def set_costs(self, pool: Pool, costs: Sequence[int]) -> None:
+        """The largest size of each table's row among the copies, who count their room in those."""
+        self.costs[pool.tables] = costs
+        pool.rate = pool.replicas * min(
+            map(Fraction, costs, (self._row_bytes[table] for table in pool.tables))
+        )
+        self._new_row_sizes[pool.tables] = self.costs[pool.tables] / float(pool.rate)
 
     def set_parts(self, parts: Sequence[int]) -> None:
         """The IDs that fill this rank's part of each table's share."""
@@ -107,7 +118,7 @@ class Allowance:
             return 0
         # Among several pools, one may get as little as a fifth of an even part.
         rows = 1 if len(self.pools) == 1 else 5 * len(self.pools)
-        widest = int((-(-self.costs // self._replicas)).max()) + max(pool.rounding for pool in self.pools)
+        widest = int(np.ceil(self._new_row_sizes.max())) + max(pool.rounding for pool in self.pools)
         least = max(
             rows * widest, min(self.demand, self.held // 64), sum(pool.expected for pool in self.pools)
         )
@@ -148,7 +159,7 @@ class Allowance:
         if asked > room or (asked and self._step < pool.full_until):
             new = np.minimum(new, ration(room, costs, self._claims(pool, new, room)))
             if (spent := int(new @ costs)) < asked:
-                self._turned_away += -(-(asked - spent) // pool.replicas)
+                self._turned_away += -(-(asked - spent) // pool.rate)
                 self._note_full(pool)
         pool.wanted += asked
         if pool.ranks:
@@ -176,7 +187,7 @@ class Allowance:
         demand = 0.0
         for pool in self.pools:
             # Demand rises at once and fades slowly: room is better kept a little too long than found too late.
-            pool.demand = max(pool.wanted / pool.replicas, 0.8 * pool.demand)
+            pool.demand = max(float(pool.wanted / pool.rate), 0.8 * pool.demand)
             demand += pool.demand
             pool.wanted = pool.room = pool.reserved = pool.expected = pool.planned = pool.made = 0
         self.demand, self._reserved, self._pledged, self._made = int(demand), 0, 0, 0
@@ -188,7 +199,7 @@ class Allowance:
     def expect(self) -> None:
         """Work out what each pool may want in the next step. Call it at the end of one, while the worker is full."""
         ids = np.array(self._ids, np.int64)
-        sizes = affordable(ids, self._demand.expected(ids)) * self._evictable * self.costs / self._replicas
+        sizes = affordable(ids, self._demand.expected(ids)) * self._evictable * self._new_row_sizes
         for pool in self.pools:
             pool.expected = int(sizes[pool.tables].sum()) + pool.rounding
 
@@ -204,7 +215,7 @@ class Allowance:
         held = self.held - int(self._row_sizes @ (self._ids - ids))
         allowance = self.granted if binding else max(self.granted, held)
         tables = Tables(
-            *(ids, self._parts, self._evictable, self._row_sizes, self.costs / self._replicas),
+            *(ids, self._parts, self._evictable, self._row_sizes, self._new_row_sizes),
             expected=self._demand.expected(ids),
             asking=self._demand.last() > 0,
             unpaid=self._demand.unpaid(),
@@ -233,7 +244,7 @@ class Allowance:
             self.held = sum(-(-(count * row + fixed) // pool.replicas) for count, row, fixed, pool in sizes)
 
     def offer(self, pool: Pool) -> int:
-        """Set aside a pool's part of the free room, and return it in real bytes."""
+        """Set aside a pool's part of the free room, and return it in the bytes that the copies count in."""
         self.agree(pool, 0)
         if self.granted == UNLIMITED:
             self.agree(pool, UNLIMITED)
@@ -247,12 +258,14 @@ class Allowance:
         later = self.pools[self.pools.index(pool) + 1 :]
         owed = sum(o.expected for o in uncopied) + sum(max(0, o.expected - o.planned) for o in later)
         own = min(pool.made, left * pool.made // max(1, pool.made + sum(other.made for other in uncopied)))
-        room = max(0, min(wanted, left, max(left - owed, own)) - pool.rounding) * pool.replicas
+        if not any(other.planned or other.made for other in self.pools):
+            own = left * pool.expected // max(1, pool.expected + owed)
+        room = int(max(0, min(wanted, left, max(left - owed, own)) - pool.rounding) * pool.rate)
         self.agree(pool, min(room, UNLIMITED - 1))
         return pool.room
 
     def agree(self, pool: Pool, room: int) -> None:
-        reserved = -(-room // pool.replicas) + pool.rounding if 0 < room < UNLIMITED else 0
+        reserved = -(-room // pool.rate) + pool.rounding if 0 < room < UNLIMITED else 0
         self._reserved += reserved - pool.reserved
         pool.room, pool.reserved = room, reserved
         if not self.pools[0].ranks and self.pools[0].made:

@@ -146,7 +146,7 @@ class WorkerMachine:
         for pool in self.allowance.pools:
             if pool.ranks:
                 negated = yield Agree(pool.ranks, (-self.allowance.costs[pool.tables]).tolist())
-                self.allowance.costs[pool.tables] = [-cost for cost in negated]
+                self.allowance.set_costs(pool, [-cost for cost in negated])
                 (room,) = yield Agree(pool.ranks, [self.allowance.offer(pool)])
                 self.allowance.agree(pool, room)
 

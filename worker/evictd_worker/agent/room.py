@@ -28,7 +28,7 @@ class Tables(NamedTuple):
     evictable: NDArray[np.bool_]
     row_size: NDArray[np.float64]
     new_row_size: NDArray[np.float64]
-    """The room that a new row takes, which for column shards is that of the widest."""
+    """The room that a new row takes, which may be more for a column block, since its copies count alike."""
     expected: Counts
     asking: NDArray[np.bool_]
     unpaid: Counts
