@@ -21,7 +21,7 @@ class Host:
             )
 
     def memory(self):
-        return 100 * MB, 100 * MB - self.neighbour - 1000 * sum(self.rows)
+        return 100 * MB, 100 * MB - self.neighbour - sum(one.tables[0].nbytes for one in self.trainers)
 
     def leave_free(self, size):
         self.neighbour += self.memory()[1] - size
@@ -94,6 +94,17 @@ def test_a_leak_however_slow_stops_at_the_floor(floor, least, pause):
     assert least <= host.rows[0] < least + 1000
     assert host.state == "incurable"
     assert len(host.rig.logged("host_pressure_incurable")) == 1
+
+
+def test_an_idle_table_does_not_pay_for_another_that_grows_into_the_shortage():
+    rig = Rig(10**9)
+    host = Host(rig, tables=lambda _: {"tbe": [spec("t", row_bytes=1000), spec("idle", row_bytes=1000)]})
+    host.neighbour = 40 * MB
+    host.train(1, idle=1000)
+    host.train(120, t=200)
+    assert host.trainers[0].ids["idle"] == 10_000
+    assert len(rig.decisions) > 20
+    assert host.trainers[0].turned_away == 0
 
 
 def test_a_new_episode_has_a_new_floor():

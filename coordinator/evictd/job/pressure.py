@@ -5,11 +5,12 @@
 
 Growth stops as soon as a host is short. Its tables are cut only for the part of the shortfall that has outlasted
 the grace period, only if the cut would cure it, and never below the floor of the episode. A cut is withdrawn
-when the host is fine again. An episode lasts until the host has room for all that it held at the start, so a slow
-leak cannot drain the tables by one small cure after another.
+when the host is fine again. An episode lasts until the host has ample room for all that it held, so a slow leak
+cannot drain the tables by one small cure after another. Tables that have grown into the shortage pay for it first.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -22,12 +23,15 @@ from evictd.job.hosts import Host
 from evictd.job.journal import Journal
 from evictd.job.roster import Worker
 from evictd.job.shards import Shards
+from evictd.job.splitting import Floats
 from evictd_core.division import Counts
 from evictd_core.rule import Reason
 from evictd_proto.v1 import operator_pb2 as operator
 
 CUT_MARGIN = 0.1
 """A cut frees this fraction of the rows beyond its shortfall, so that the next one is not due at once."""
+_NEAR = 0.15
+"""The part of a host's memory before a shortage in which growth is held against a table."""
 
 
 class State(StrEnum):
@@ -40,7 +44,7 @@ class State(StrEnum):
 @dataclass
 class _Episode:
     table_bytes: int
-    """What the host's tables held when it began."""
+    """The most that the host's tables have held in it."""
     state: State = State.FINE
     floors: dict[Worker, Counts] = field(default_factory=dict)
     cuts: list[int] = field(default_factory=list)
@@ -57,6 +61,8 @@ class Pressure:
         self._budget, self._catalog, self._shards = budget, catalog, shards
         self._commands, self._journal = commands, journal
         self._episodes: dict[Host, _Episode] = {}
+        self._levels: dict[Host, dict[Worker, Counts]] = {}
+        """What each table held when its host came near a shortage, or what the last cut left it."""
         self.due: dict[Host, None] = {}
 
     def state(self, host: Host) -> State:
@@ -73,14 +79,23 @@ class Pressure:
 
     def note(self, host: Host) -> None:
         """A fresh reading has come. Nothing is ever decided on an old one."""
-        if host in self._episodes or host.shortfall > 0:
+        shortfall = host.shortfall
+        if shortfall > 0 or host in self._episodes:
             self.due[host] = None
+        elif shortfall < -_NEAR * host.total:
+            self._levels.pop(host, None)
+        elif host not in self._levels:
+            self._levels[host] = {
+                worker: self._shards.ids[worker.assignment.at] for worker in host.workers.values()
+            }
 
     def leave(self, worker: Worker, host: Host) -> None:
         if episode := self._episodes.get(host):
             self._withdraw(episode)
             episode.floors.pop(worker, None)
+        self._levels.get(host, {}).pop(worker, None)
         if not host.workers:
+            self._levels.pop(host, None)
             self._episodes.pop(host, None)
             self.due.pop(host, None)
 
@@ -99,7 +114,9 @@ class Pressure:
             if state is not episode.state:
                 self._announce(host, episode.state, state)
                 episode.state, episode.since, changed = state, now, True
-            if state is State.FINE and host.table_bytes - host.shortfall >= episode.table_bytes:
+            if state is not State.FINE:
+                episode.table_bytes = max(episode.table_bytes, host.table_bytes)
+            elif host.table_bytes - host.shortfall >= episode.table_bytes * (1 + CUT_MARGIN):
                 del self._episodes[host]
         return changed
 
@@ -123,6 +140,7 @@ class Pressure:
             return State.WAITING
         if limits := self._plan_cut(host, episode, shortfall, now):
             self._cut(host, episode, limits, now)
+            self._levels[host] = limits
             return State.CUTTING
         return State.INCURABLE
 
@@ -134,28 +152,26 @@ class Pressure:
     def _plan_cut(self, host: Host, episode: _Episode, shortfall: int, now: float) -> dict[Worker, Counts]:
         """The IDs that each worker's tables keep, or nothing if no cut can cure the shortfall.
 
-        Every shard gives the same fraction of what it has above its floor. One that cannot be asked, because
-        its rank is silent or has yet to obey, is not made up for by the others.
+        Every shard gives the same fraction of what it has lately grown by or, if that is too little, of all that it
+        has above its floor. One that cannot be asked, because its rank is silent or has yet to obey, is not made up
+        for by the others.
         """
-        held = spare = 0.0
-        spare_ids = {}
+        levels, held, spare, grown = self._levels.get(host, {}), {}, {}, {}
         for worker in host.workers.values():
-            own = worker.assignment
-            ids = self._commands.once_obeyed(own.at)
-            spare_ids[worker] = np.maximum(0, ids - episode.floors[worker]) * own.evictable
-            held += float(own.row_bytes @ (ids * own.evictable))
-            spare += float(own.row_bytes @ spare_ids[worker])
-        if shortfall > spare:
-            return {}
-        fraction, limits = min(1.0, (shortfall + CUT_MARGIN * held) / spare), {}
-        for worker, ids in spare_ids.items():
-            own = worker.assignment
-            freed = np.ceil(ids * fraction).astype(np.int64) * (
-                self._commands.ready(own.at, now) & worker.live
+            held[worker] = ids = (
+                self._commands.once_obeyed(worker.assignment.at) * worker.assignment.evictable
             )
-            limits[worker] = self._shards.ids[own.at] - freed
-            shortfall -= int(own.row_bytes @ freed)
-        return limits if shortfall <= 0 else {}
+            spare[worker] = np.maximum(0, ids - episode.floors[worker])
+            grown[worker] = np.clip(ids - levels.get(worker, ids), 0, spare[worker])
+        source = grown if _bytes_of(grown) >= shortfall else spare
+        fraction = min(1.0, (shortfall + CUT_MARGIN * _bytes_of(held)) / max(1.0, _bytes_of(source)))
+        freed = {
+            worker: np.ceil(ids * fraction) * (self._commands.ready(worker.assignment.at, now) & worker.live)
+            for worker, ids in source.items()
+        }
+        if _bytes_of(freed) < shortfall:
+            return {}
+        return {w: self._shards.ids[w.assignment.at] - ids.astype(np.int64) for w, ids in freed.items()}
 
     def _cut(self, host: Host, episode: _Episode, limits: dict[Worker, Counts], now: float) -> None:
         by_tbe: defaultdict[str, defaultdict[JobTable, dict[int, int]]] = defaultdict(
@@ -194,3 +210,7 @@ class Pressure:
             self._journal.warn("host_short", host=host.name, cause=host.describe_shortfall())
         elif after is State.FINE and before is not State.CUTTING:
             self._journal.info("host_recovered", host=host.name)
+
+
+def _bytes_of(rows: Mapping[Worker, Floats]) -> float:
+    return sum(float(worker.assignment.row_bytes @ ids) for worker, ids in rows.items())
