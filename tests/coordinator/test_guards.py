@@ -52,6 +52,12 @@ def test_at_a_reload_and_then_at_a_restart(slip):
     assert holds_back(rig, trainer)
 
 
+def test_small_counts_are_no_slip_where_they_only_give_the_starting_split():
+    rig = Rig(split="adaptive", tables={"t": TableConfig(trigger_count=2)})
+    rig.join(0, TABLES, {"t": 100_000})
+    assert not rig.status().held_back
+
+
 def test_when_an_override_that_hid_it_is_cleared():
     rig = Rig(10_000)
     rig.coordinator.override(operator.Overrides(memory_target=10**8))

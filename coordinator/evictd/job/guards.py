@@ -22,7 +22,9 @@ def target_slip(target: int, held: int) -> str:
 
 def count_slip(tables: Iterable[JobTable], ids: Mapping[str, int], config: Config) -> str:
     """The same for the config's counts. One that is near what the trainers declare is no slip."""
-    for table in tables if config.tables else ():
+    if not config.tables or config.split == "adaptive":  # there, counts are only weights
+        return ""
+    for table in tables:
         configured, declared = config.table(table.name), table.definition
         count = configured and (configured.keep_count or configured.trigger_count)
         if not (configured and count and declared.evictable):
