@@ -38,11 +38,11 @@ def measure(tables):
         rate = daemon.metric("evictd_reports_total") / (STEP * STEPS)
     print(
         f"{tables:6}{rate:11.1f}{inside / STEPS * 1e6:15.0f}{waiting / STEPS * 1e6:13.0f}"
-        f"{(inside + waiting) / (STEP * STEPS):27.2%}{(inside + background) / (STEP * STEPS):13.2%}"
+        f"{(inside + waiting) / (STEP * STEPS):29.2%}{(inside + background) / (STEP * STEPS):13.2%}"
     )
 
 
 if __name__ == "__main__":
-    print("tables  reports/s  in step(), us  waiting, us  the loop pays (target 1%)  all threads")
+    print("tables  reports/s  in step(), us  waiting, us  the loop pays (target 0.5%)  all threads")
     for count in (2, 26, 100):
         measure(count)

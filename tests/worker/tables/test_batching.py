@@ -4,12 +4,19 @@ import ast
 import gc
 import sys
 from collections import Counter
+from contextlib import nullcontext
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
 
 import evictd_worker
+from evictd_core.tables import Placement
+from evictd_proto.v1 import coordinator_pb2 as pb
+from evictd_worker.agent.binding import Stores
+from evictd_worker.agent.declaration import Declaration
+from evictd_worker.agent.machine import WorkerMachine
 from evictd_worker.tables import DynamicTBE, Table, storage
 from evictd_worker.tables.native import threads
 from evictd_worker.tables.native.parts import parts_of, sizes_of
@@ -87,6 +94,32 @@ def test_forward_backward_eviction_and_statistics_make_a_fixed_number_of_calls(f
     few, many = calls_of_a_run(10, form), calls_of_a_run(200, form)
     assert few == many
     assert few["DynamicTBE._update"] == 7
+
+
+def calls_of_agent_steps(tables, placement):
+    definitions = [Table(f"t{n}", 4 + n % 2, placement=placement) for n in range(tables)]
+    stores = Stores([tbe := DynamicTBE("tbe", definitions)])
+    machine = WorkerMachine(Declaration(tbes=stores.tbes, world_size=2, incarnation="a"), stores.counts())
+    machine.take_stats(stores.measures(), 0)
+    machine.receive(pb.AttachResponse(grant=pb.Grant(allowance_bytes=2**30)), 0)
+    machine.receive(pb.AttachResponse(pace=pb.Pace(stats_interval_ms=2000, wants_scores=True)), 0)
+    stores.run(machine.start(stores.counts()), attrgetter("values"), nullcontext())
+    stores.set_gate(machine)
+
+    def steps():
+        for now in range(4):
+            tbe.observe(dict.fromkeys(tbe.tables, torch.tensor([now])))
+            stores.step(machine, now, attrgetter("values"))
+
+    tbe.observe(dict.fromkeys(tbe.tables, torch.tensor([-1])))
+    return calls_in(steps)
+
+
+@pytest.mark.parametrize("placement", [None, Placement(replicas=2, copy_ranks=(0, 1))])
+def test_an_agents_step_makes_a_fixed_number_of_calls(placement):
+    few, many = calls_of_agent_steps(10, placement), calls_of_agent_steps(200, placement)
+    assert few == many
+    assert few["DynamicTBE.miss_curves"] == 1
 
 
 @pytest.mark.parametrize("whole", [True, False])

@@ -59,6 +59,8 @@ class Allowance:
         self._row_bytes_by_name = {spec.name: spec.row_bytes for spec in specs}
         self._fixed_bytes = [spec.fixed_bytes for spec in specs]
         self._all_fixed_bytes = sum(self._fixed_bytes)
+        self._one_size = self._row_bytes[0] if len(set(self._row_bytes)) == 1 else 0
+        """The size of a row if all tables have the same, as in most models. Then one product does for all."""
         self.costs = np.array(self._row_bytes, np.int64)
         """What a row takes from its pool's room: its size on the copy where it is largest."""
         pools: dict[tuple[tuple[int, ...], int], Pool] = {}
@@ -138,7 +140,10 @@ class Allowance:
 
     def admit(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
         if self._only_pool and self._step >= self._full_until:  # the usual case, which every forward pays for
-            asked = sum(map(mul, wanted.values(), map(self._row_bytes_by_name.__getitem__, wanted)))
+            if self._one_size:
+                asked = self._one_size * sum(wanted.values())
+            else:
+                asked = sum(map(mul, wanted.values(), map(self._row_bytes_by_name.__getitem__, wanted)))
             if self.held + asked <= self.granted:
                 self._only_pool.wanted += asked
                 self.held += asked
@@ -237,11 +242,13 @@ class Allowance:
 
     def recount(self, ids: Sequence[int]) -> None:
         self._ids = ids
-        if self._most_replicas == 1:
-            self.held = sum(map(mul, ids, self._row_bytes), self._all_fixed_bytes)
-        else:
+        if self._most_replicas > 1:
             sizes = zip(ids, self._row_bytes, self._fixed_bytes, self._pool_of, strict=True)
-            self.held = sum(-(-(count * row + fixed) // pool.replicas) for count, row, fixed, pool in sizes)
+            self.held = sum([-(-(count * row + fixed) // pool.replicas) for count, row, fixed, pool in sizes])
+        elif self._one_size:
+            self.held = self._one_size * sum(ids) + self._all_fixed_bytes
+        else:
+            self.held = sum(map(mul, ids, self._row_bytes), self._all_fixed_bytes)
 
     def offer(self, pool: Pool) -> int:
         """Set aside a pool's part of the free room, and return it in the bytes that the copies count in."""

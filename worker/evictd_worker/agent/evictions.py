@@ -68,7 +68,7 @@ class Evictions:
         self._unsent.clear()
 
     def oldest(self, tables: Iterable[int], free_bytes: int | None) -> int | None:
-        queued = (self._queued[table] for table in tables if table in self._queued)
+        queued = [self._queued[table] for table in tables if table in self._queued] if self._queued else []
         return min((command.command_id for command in queued if command.holds(free_bytes)), default=None)
 
     def keeps(self, free_bytes: int | None, command_id: int | None = None) -> dict[int, int]:

@@ -9,6 +9,7 @@ Reports carry the counts as of the last finished step, never those of a step und
 
 import math
 from collections.abc import Generator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from evictd_core.timing import silence
@@ -196,7 +197,7 @@ class WorkerMachine:
 
     def _settle(self, pool: Pool, ids: list[int], local: dict[int, int], free_bytes: int | None) -> Step:
         """Carry out a pool's evictions, oldest first. What any copy has been told, all copies do now."""
-        wants_local = any(table in local for table in pool.tables)
+        wants_local = not local.keys().isdisjoint(pool.tables)
         while True:
             command_id = self._evictions.oldest(pool.tables, free_bytes) or (
                 _OWN_TURN if wants_local else _NONE
@@ -210,7 +211,7 @@ class WorkerMachine:
             if command_id == _OWN_TURN:
                 command_id, wants_local = LOCAL, False
             known = local if command_id == LOCAL else self._evictions.keeps(free_bytes, command_id)
-            limits = [known.get(table, _NONE) for table in pool.tables]
+            limits = list(map(known.get, pool.tables, repeat(_NONE)))
             if pool.ranks:
                 limits = yield Agree(pool.ranks, limits)
             keep = {table: limit for table, limit in zip(pool.tables, limits, strict=True) if limit != _NONE}

@@ -83,7 +83,7 @@ def _ask(
     except Exception as error:
         failures.append(f"the statistics of the store that holds {names[:3]!a}: {error!a:.200}")
         return False
-    answers.update((name, answer[name]) for name in names if answer.get(name) is not None)
+    answers.update({name: answer[name] for name in names if name in answer and answer[name] is not None})
     return True
 
 
