@@ -66,17 +66,10 @@ def evictd_training(tables, batch, dim=DIM):
 
 
 def evictd_training_by_name(tables, batch, dim):
-    tbe, offsets, gradients = (
-        dynamic_tbe(tables, dim),
-        torch.arange(batch),
-        torch.randn(tables, batch, dim).unbind(),
-    )
+    tbe, gradients = dynamic_tbe(tables, dim), torch.randn(tables, batch, dim).unbind()
 
-    def step(ids):
-        outputs = tbe(
-            {name: (own, offsets) for name, own in zip(tbe.features, ids.split(batch), strict=True)}
-        )
-        torch.autograd.backward(list(outputs.values()), gradients)
+    def step(inputs):
+        torch.autograd.backward(list(tbe(inputs).values()), gradients)
         hold(tbe, ROWS)
 
     return step
@@ -102,6 +95,10 @@ def step_times(step, batches, clock):
     return times
 
 
+def count_ids(batch):
+    return sum(len(ids) for ids, _ in batch.values()) if isinstance(batch, dict) else len(batch)
+
+
 def race(clock, contenders):
     """For each (make a step, its batches, runs): the median rate in M IDs/s, and the median longest step in ms."""
     runs = {name: [] for name in contenders}
@@ -109,7 +106,7 @@ def race(clock, contenders):
         for name, (make, batches, repeats) in contenders.items():
             if repeat < repeats:
                 runs[name].append(step_times(make(), batches, clock))
-    total = {name: sum(map(len, batches)) for name, (_, batches, _) in contenders.items()}
+    total = {name: sum(map(count_ids, batches)) for name, (_, batches, _) in contenders.items()}
     rates = {name: total[name] / statistics.median(map(sum, runs[name])) / 1e6 for name in runs}
     return rates, {name: 1e3 * statistics.median(map(max, runs[name])) for name in runs}
 
@@ -139,12 +136,13 @@ def many_tables(clock, tables, batch, dim):
     """Against the static TBE. It has 1 M rows in all, and evictd is held to as many."""
     steps = min(400, 100 * 65_536 // (tables * batch))
     batches = [torch.from_numpy(ids) for ids in zipf_batches(steps, tables * batch)]
-    rows = [ids % (ROWS // tables) for ids in batches]
+    rows, offsets = [ids % (ROWS // tables) for ids in batches], torch.arange(batch)
+    by_name = [{f"t{n}": (own, offsets) for n, own in enumerate(ids.split(batch))} for ids in batches]
     rate, _ = race(
         clock,
         {
             "jagged": (lambda: evictd_training(tables, batch, dim), batches, REPEATS),
-            "dict": (lambda: evictd_training_by_name(tables, batch, dim), batches, REPEATS),
+            "dict": (lambda: evictd_training_by_name(tables, batch, dim), by_name, REPEATS),
             "static": (lambda: static_training(tables, batch, dim), rows, REPEATS),
         },
     )

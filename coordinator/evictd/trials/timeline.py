@@ -37,7 +37,9 @@ class Timeline:
         sample = self._last = Sample(self.steps, sum(table_bytes.values()), table_bytes)
         self.peak = max(self.peak, sample.total)
         if not opens_stretch:
-            self._stretches[-1] = _extremes(*self._stretches[-1], sample)
+            low, high = self._stretches[-1]
+            if not low.total <= sample.total <= high.total:
+                self._stretches[-1] = (sample, high) if sample.total < low.total else (low, sample)
             return
         if len(self._stretches) == _MOST_STRETCHES:
             pairs = zip(self._stretches[::2], self._stretches[1::2], strict=True)

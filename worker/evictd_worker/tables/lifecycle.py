@@ -97,6 +97,10 @@ class Lifecycle:
     def _admit(self, batch: Batch, new: Misses) -> None:
         self.ghosts.fit(new.parts, self.store.counts[new.parts["table"]], +1)
         rows, remembered = self.store.add(new.parts, new.ids), np.empty(len(new.ids), np.float32)
+        if (
+            threads.available() == 1
+        ):  # The index is in the cache now. Another thread can do it later for free.
+            self.store.prepare_to_find(new.parts, len(new.ids))
         self.ghosts.recall(new.parts, new.ids, remembered, self.totals.returns)
         self.policies.note_new(new.parts, rows, new.counts, remembered)
         batch.rows[new.places] = rows

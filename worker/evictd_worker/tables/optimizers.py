@@ -18,6 +18,7 @@ from evictd_worker.tables.native.primitives import (
     prefetch_span,
     sum_of_squares,
 )
+from evictd_worker.tables.native.vectors import add_scaled, set_scaled
 
 Method = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -89,11 +90,9 @@ def sum_terms(sources: Ints, factors: Floats, begin: Scalar, end: Scalar, dim: i
         prefetch_span(later(elements(sources), k + ROWS_AHEAD, len(sources)), 4 * dim)
         gradient, factor = pointer(elements(sources)[k], np.float32), elements(factors)[k]
         if k == begin:
-            for j in range(dim):
-                total[j] = factor * gradient[j]
+            set_scaled(total, factor, gradient, dim)
         else:
-            for j in range(dim):
-                total[j] += factor * gradient[j]
+            add_scaled(total, factor, gradient, dim)
 
 
 @inline
@@ -132,5 +131,4 @@ def apply_gradient(
                 mean_squares[i] if len(mean_squares) else sum_of_squares(gradient, dim) / np.float32(dim)
             )
             rate /= np.sqrt(state[0]) + np.float32(eps)
-        for j in range(dim):
-            values[j] -= rate * gradient[j]
+        add_scaled(values, -rate, gradient, dim)

@@ -139,7 +139,10 @@ class DynamicTBE(TableGroup):
 
         New rows count in `nbytes`, but their weights take no memory until something reads the table.
         """
-        request = self._with_all_copies(forms.by_name(self.router, inputs)[1])
+        self.observe_request(forms.by_name(self.router, inputs)[1])
+
+    def observe_request(self, request: Request) -> None:
+        request = self._with_all_copies(request)
         with self._access():
             self._life.step(sort_by_table(request), float(self.clock()), self._ask_gate)
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from operator import add, mul
 from typing import Literal
-
-import torch
 
 from evictd.config import Config, TableConfig
 from evictd.trials.hashing import Ids
@@ -13,6 +12,7 @@ from evictd.trials.replay.results import Run, TableResult, Unlimited
 from evictd.trials.timeline import Timeline
 from evictd_worker import DynamicTBE, Table
 from evictd_worker.tables.config import Policy
+from evictd_worker.tables.inputs import forms
 
 DEFAULT_TBE = "tbe"
 
@@ -47,23 +47,21 @@ def replay(
     tbes = _tbes(dims, config, policy, seed)
     job = LocalJob(tbes, config)
     specs = job.declaration.specs
-    timeline, peaks = Timeline(), dict.fromkeys(dims, 0)
+    names = [spec.name for spec in specs]
+    fixed_bytes, row_bytes = [spec.fixed_bytes for spec in specs], [spec.row_bytes for spec in specs]
+    timeline, most_ids = Timeline(), [0] * len(specs)
     trims, evicted = dict.fromkeys(dims, 0), dict.fromkeys(dims, 0)
     for batch in batches:
         for tbe in tbes:
-            tbe.observe({name: torch.from_numpy(batch[name]) for name in tbe.tables if name in batch})
+            _observe(tbe, batch)
         counts = job.stores.counts()
-        sizes = {
-            spec.name: spec.fixed_bytes + ids * spec.row_bytes
-            for spec, ids in zip(specs, counts, strict=True)
-        }
-        timeline.add(sizes)
-        peaks = {name: max(peak, sizes[name]) for name, peak in peaks.items()}
+        timeline.add(dict(zip(names, map(add, fixed_bytes, map(mul, counts, row_bytes)), strict=True)))
+        most_ids = list(map(max, most_ids, counts))
         job.step()
-        for spec, before, after in zip(specs, counts, job.stores.counts(), strict=True):
-            if after < before:
-                trims[spec.name] += 1
-                evicted[spec.name] += before - after
+        if (left := job.stores.counts()) != counts:
+            for name, before, after in zip(names, counts, left, strict=True):
+                trims[name] += after < before
+                evicted[name] += before - after
 
     status, stats = job.status(), job.stores.stats()
     results = {
@@ -75,13 +73,13 @@ def replay(
             evicted_ids=evicted[spec.name],
             returns=stats[spec.name].returns,
             turned_away=stats[spec.name].turned_away,
-            peak_bytes=peaks[spec.name],
+            peak_bytes=spec.fixed_bytes + most * spec.row_bytes if timeline.steps else 0,
             ids=status.tables[spec.name].ids,
             share=status.tables[spec.name].share,
             row_bytes=spec.row_bytes,
             fixed_bytes=spec.fixed_bytes,
         )
-        for spec in specs
+        for spec, most in zip(specs, most_ids, strict=True)
     }
     return Run(
         config=config,
@@ -98,10 +96,15 @@ def replay_unlimited(batches: Iterable[Batch], dims: Mapping[str, int]) -> Unlim
     """The same lookups with no agent. Memory grows with the log's distinct IDs."""
     tbe = DynamicTBE(DEFAULT_TBE, [Table(name, dim) for name, dim in dims.items()])
     for batch in batches:
-        tbe.observe({name: torch.from_numpy(ids) for name, ids in batch.items()})
+        tbe.observe_request(forms.from_arrays(tbe.router, batch))
     stats = tbe.stats().values()
     misses, lookups = sum(table.misses for table in stats), sum(table.lookups for table in stats)
     return Unlimited(peak_bytes=tbe.nbytes, miss_rate=misses / max(1, lookups))
+
+
+def _observe(tbe: DynamicTBE, batch: Batch) -> None:
+    own = {name: batch[name] for name in tbe.tables if name in batch}
+    tbe.observe_request(forms.from_arrays(tbe.router, own))
 
 
 def _config(settings: Config, memory_target: int, split: Split, trigger_counts: Mapping[str, int]) -> Config:

@@ -8,7 +8,15 @@ import numpy as np
 
 from evictd_worker.tables.native import memory, threads
 from evictd_worker.tables.native.jit import Array, Flags, Floats, Ints, Scalar, inline, kernel
-from evictd_worker.tables.native.memory import Regions, hash_bytes, hash_suits, release, reserve, resize
+from evictd_worker.tables.native.memory import (
+    Regions,
+    hash_bytes,
+    hash_suits,
+    populate,
+    release,
+    reserve,
+    resize,
+)
 from evictd_worker.tables.native.parts import Parts, one_part
 from evictd_worker.tables.native.primitives import (
     AHEAD,
@@ -157,6 +165,7 @@ def _fit(parts: Parts, regions: Regions, spares: Regions, used: Flags, counts: I
         if not reserve(new, size):
             return False
         resize(new, size)
+        populate(new, np.int64(0), size)
         zero_bytes(new.address, size)  # The pages are paid for. Take them now, and not when memory is short.
         ghosts = pointer(old.address, np.int64)
         for way in range(WAYS - 1 if used[part.table] else -1, -1, -1):  # The oldest go in first.

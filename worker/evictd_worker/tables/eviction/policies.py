@@ -12,13 +12,12 @@ from evictd_worker.tables.config import Table
 from evictd_worker.tables.native import threads
 from evictd_worker.tables.native.jit import Array, Flags, Floats, Ints, Scalar, inline, kernel
 from evictd_worker.tables.native.parts import Parts, parts_of
-from evictd_worker.tables.native.primitives import AHEAD, address, elements, later, pointer
+from evictd_worker.tables.native.primitives import address, elements, pointer
 from evictd_worker.tables.storage import (
     ABSENT,
     Handles,
     RowStore,
     age_of,
-    prefetch_record,
     records_of,
     row_count,
     score_of,
@@ -40,6 +39,7 @@ _FORMULAS = {
     "l2": BY_NORM,
 }
 
+_BLOCK = 1024
 _SAMPLED_ROWS = 1024
 _LARGEST = np.finfo(np.float32).max
 
@@ -50,7 +50,7 @@ class Policies:
         self._store, self._tables = store, (store.handles, self.formulas, steps)
 
     def note_lookups(self, parts: Parts, rows: Ints, counts: Ints) -> None:
-        threads.share(_touch, parts, *self._tables, rows, counts, work=len(rows) * 2)
+        threads.share(_touch, parts, *self._tables, rows, counts, work=len(rows) * 2, scratch=2 * _BLOCK)
 
     def note_new(self, parts: Parts, rows: Ints, counts: Ints, remembered: Floats) -> None:
         """Only "blend" lets an ID that returns carry on from its old score."""
@@ -95,14 +95,22 @@ def _worth_of(records: Scalar, row: Scalar, formula: Scalar, step: Scalar) -> Sc
 
 
 @kernel
-def _touch(parts: Parts, handles: Handles, formulas: Ints, steps: Ints, rows: Ints, counts: Ints) -> None:
+def _touch(
+    parts: Parts, handles: Handles, formulas: Ints, steps: Ints, rows: Ints, counts: Ints, scratch: Floats
+) -> None:
     for part in parts:
-        handle, step, stop = handles[part.table], steps[part.table], part.stop
-        records, counted = records_of(handle), formulas[part.table] != BY_SCORE
-        for i in range(part.start, stop):
-            prefetch_record(handle, later(elements(rows), i + AHEAD, stop))
-            row = elements(rows)[i]
-            if row != ABSENT:
+        records, step = records_of(handles[part.table]), steps[part.table]
+        counted, hits = formulas[part.table] != BY_SCORE, pointer(address(scratch, 0), np.int64)
+        for first in range(
+            part.start, part.stop, _BLOCK
+        ):  # Listing the hits first spares a branch that is random.
+            count = 0
+            for i in range(first, min(first + _BLOCK, part.stop)):
+                hits[count] = i
+                count += elements(rows)[i] != ABSENT
+            for k in range(count):
+                i = hits[k]
+                row = elements(rows)[i]
                 set_seen(records, row, step)
                 set_score(records, row, score_of(records, row) + np.float32(counted * elements(counts)[i]))
 

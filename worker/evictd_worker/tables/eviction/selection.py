@@ -4,7 +4,7 @@ import numpy as np
 
 from evictd_worker.tables.native import threads
 from evictd_worker.tables.native.jit import Flags, Floats, Ints, Scalar, inline, kernel
-from evictd_worker.tables.native.parts import PART, Parts, set_part, sizes_of
+from evictd_worker.tables.native.parts import PART, Parts, set_part
 from evictd_worker.tables.native.primitives import (
     address,
     choose,
@@ -16,7 +16,7 @@ from evictd_worker.tables.native.primitives import (
     zero_bytes,
 )
 
-_SAMPLE = 4096
+_SAMPLE = 2048
 _BINS = 1024
 
 
@@ -34,7 +34,7 @@ def shortlist(parts: Parts, values: Floats, counts: Ints) -> tuple[Parts, Ints, 
     A sample keeps the others few, so that little more than the victims' IDs must be read.
     """
     limits, sizes = np.empty(len(parts), np.float32), np.empty(len(parts), np.int64)
-    scratch = _BINS + 4 * min(_SAMPLE, int(sizes_of(parts).max()))
+    scratch = _BINS + 2 * _SAMPLE
     threads.share(
         _limit, parts, values, counts, limits, sizes, work=len(values) // 4, whole=True, scratch=scratch
     )
@@ -109,14 +109,13 @@ def _limit(parts: Parts, values: Floats, counts: Ints, limits: Floats, sizes: In
     keys = pointer(address(scratch, _BINS), np.int64)
     for part in parts:
         own, size = pointer(address(values, part.start), np.float32), part.stop - part.start
-        stride = size // _SAMPLE * 2 + 1
-        sampled = size // stride
+        stride = np.int64(size / min(8 * np.sqrt(size), _SAMPLE)) + 1 | 1
+        sampled = (size + stride - 1) // stride
         for i in range(sampled):
             keys[i] = _key(own[i * stride])
-        rank = (
-            counts[part.number] - 1 if stride == 1 else sampled * counts[part.number] // size + sampled // 40
-        )
-        key, limit = _select(keys, sampled, min(rank, sampled - 1), address(scratch, 0)), np.float32(0)
+        expected = sampled * counts[part.number] / size
+        rank = min(np.int64(expected + 3 * np.sqrt(expected)) + 2, sampled - 1)  # Three deviations to spare.
+        key, limit = _select(keys, sampled, rank, address(scratch, 0)), np.float32(0)
         for i in range(sampled):
             limit = own[i * stride] if _key(own[i * stride]) == key else limit
         count = 0

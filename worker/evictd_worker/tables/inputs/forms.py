@@ -5,7 +5,7 @@ through one feature at a time, to say what is wrong with it.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, repeat
+from itertools import accumulate, compress, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,12 +15,15 @@ from torch import Tensor
 from evictd_core.errors import InputError
 from evictd_worker.tables.inputs import devices
 from evictd_worker.tables.inputs.checks import INTEGERS, bad_offsets, check_integers, check_weights, describe
-from evictd_worker.tables.inputs.request import NONE, Features, Request
+from evictd_worker.tables.inputs.request import FEATURE, NONE, Features, Request
 from evictd_worker.tables.inputs.router import Route, Router
-from evictd_worker.tables.native.jit import Array, Floats, Ints, kernel
+from evictd_worker.tables.native.jit import Floats, Ints, kernel
+from evictd_worker.tables.native.primitives import address, pointer
 
 Input: TypeAlias = Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor | None]
 """IDs alone, or with the offsets at which their bags begin, and perhaps a weight for each."""
+
+_NO_INTS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.float32)
 
 
 def by_name(router: Router, inputs: Mapping[str, Input]) -> tuple[list[str], Request]:
@@ -28,56 +31,41 @@ def by_name(router: Router, inputs: Mapping[str, Input]) -> tuple[list[str], Req
     if not isinstance(inputs, Mapping):
         raise InputError(f"TBE {router.tbe!r} takes a dict from feature to IDs, not {describe(inputs)}")
     route = router.route(inputs)
-    given: list[Any] = list(inputs.values())
-    bagged = list(map(isinstance, given, repeat((tuple, list))))
-    bags = list(compress(given, bagged))
-    if not {2, 3}.issuperset(map(len, bags)):
-        _explain(inputs)
-    ids = [each[0] if in_bags else each for each, in_bags in zip(given, bagged, strict=True)]
-    offsets = [each[1] for each in bags]
-    scales = [(*each, None)[2] if in_bags else None for each, in_bags in zip(given, bagged, strict=True)]
-    weighted = [each is not None for each in scales]
-    weights: list[Any] = list(compress(scales, weighted))
-    if not (
-        all(map(isinstance, ids + offsets + weights, repeat(Tensor)))
-        and {each.dtype for each in ids + offsets} <= INTEGERS
-        and {each.ndim for each in (*compress(ids, bagged), *offsets)} <= {1}
-        and [each.shape for each in weights] == [each.shape for each in compress(ids, weighted)]
-        and all(map(Tensor.is_floating_point, weights))
-    ):
-        _explain(inputs)
     if len(set(route.keys)) < len(route.keys):
         raise InputError(f"TBE {router.tbe!r}: the call names a feature and table twice")
-
-    sources, features = route.sources, route.features.copy()
-    counts = np.fromiter(map(Tensor.numel, ids), np.int64, len(ids))
-    features["first_id"] = (counts.cumsum() - counts)[sources]
-    features["count"] = features["bags"] = counts[sources]
-    leading = [each[1].shape if in_bags else each.shape for each, in_bags in zip(given, bagged, strict=True)]
-    readers = sources.tolist()
+    ids, offsets, weights = _columns(inputs)
+    leading = [(own if starts is None else starts).shape for own, starts in zip(ids, offsets, strict=True)]
+    counts = np.array(list(map(Tensor.numel, ids)), np.int64)
+    bags = np.array([NONE if each is None else each.shape[0] for each in offsets], np.int64)
+    learning = np.array([NONE if each is None else each.requires_grad for each in weights], np.int64)
+    given_weights, readers = _present(weights), route.sources.tolist()
     request = Request(
-        features,
-        *_to_host(ids, offsets, weights),
+        np.empty(len(readers), FEATURE),
+        *_to_host(ids, _present(offsets), given_weights),
         shapes=[(*leading[source], dim) for source, dim in zip(readers, route.dims.tolist(), strict=True)],
         devices=[ids[source].device for source in readers],
     )
-    if offsets:
-        sizes = counts.copy()
-        sizes[bagged] = list(map(Tensor.numel, offsets))
-        features["bags"], features["first_offset"] = sizes[sources], _starts(sizes, bagged)[sources]
-        if (bad := _first_with_bad_offsets(features, request.offsets)) != NONE:
-            raise bad_offsets(f"the offsets of {list(inputs)[sources[bad]]!r}", features["count"][bad])
-    if weights:
-        starts, learned = (
-            _starts(counts, weighted),
-            [each is not None and each.requires_grad for each in scales],
-        )
-        features["first_weight"], features["learned"] = starts[sources], np.array(learned)[sources]
-        request.learned = [each for each in weights if each.requires_grad]
-        request.learned_starts = starts[learned].tolist()
-        if len(request.learned) > 1 and len({each.device for each in weights}) == 1:
-            request.learned, request.learned_starts = [torch.cat(weights)], [0]  # Autograd splits it faster.
+    bad = _line_up(route.features, route.sources, counts, bags, learning, request.offsets, request.features)
+    if bad != NONE:
+        raise bad_offsets(f"the offsets of {list(inputs)[bad]!r}", counts[bad])
+    if any(learned := [each.requires_grad for each in given_weights]):
+        if len({each.device for each in given_weights}) == 1:
+            # Autograd splits one gradient faster than it takes many.
+            request.learned, request.learned_starts = [torch.cat(given_weights)], [0]
+        else:
+            request.learned = list(compress(given_weights, learned))
+            request.learned_starts = list(compress([0, *accumulate(map(len, given_weights))], learned))
     return route.keys, request
+
+
+def from_arrays(router: Router, inputs: Mapping[str, Ints]) -> Request:
+    """Bare IDs in flat int64 arrays, and no outputs. It is all that `observe` needs."""
+    route, arrays = router.route(inputs), list(inputs.values())
+    counts, none = np.array([list(map(len, arrays)), [NONE] * len(arrays)], np.int64)
+    features = np.empty(len(route.keys), FEATURE)
+    _line_up(route.features, route.sources, counts, none, none, _NO_INTS, features)
+    ids = np.concatenate([_NO_INTS, *arrays], dtype=np.int64, casting="safe")
+    return Request(features, ids, _NO_INTS, _NO_FLOATS, shapes=[], devices=[])
 
 
 def jagged(
@@ -180,25 +168,38 @@ def _from_jagged(
 
 def _to_host(ids: list[Tensor], offsets: list[Tensor], weights: list[Tensor]) -> tuple[Ints, Ints, Floats]:
     """Each list as one flat array."""
-    joined = iter(devices.fetch_joined([each for each in (ids, offsets, weights) if each]))
-
-    def array(tensors: list[Tensor], dtype: torch.dtype, empty: Array) -> Array:
-        return next(joined).to(dtype).contiguous().numpy(force=True) if tensors else empty
-
+    joined = devices.fetch_joined([each for each in (weights, offsets, ids) if each])
     return (
-        array(ids, torch.int64, _NO_INTS),
-        array(offsets, torch.int64, _NO_INTS),
-        array(weights, torch.float32, _NO_FLOATS),
+        np.ascontiguousarray(joined.pop().numpy(), np.int64) if ids else _NO_INTS,
+        np.ascontiguousarray(joined.pop().numpy(), np.int64) if offsets else _NO_INTS,
+        np.ascontiguousarray(joined.pop().float().numpy(force=True)) if weights else _NO_FLOATS,
     )
 
 
-_NO_INTS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.float32)
+def _columns(inputs: Mapping[str, Any]) -> tuple[list[Tensor], list[Tensor | None], list[Tensor | None]]:
+    """The IDs, offsets and weights of each input, with their types and shapes checked."""
+    given = list(inputs.values())
+    bagged = list(map(isinstance, given, repeat((tuple, list))))
+    if not {2, 3}.issuperset(map(len, compress(given, bagged))):
+        _explain(inputs)
+    padded: list[Any] = [
+        (*each, None) if bags else (each, None, None) for each, bags in zip(given, bagged, strict=True)
+    ]
+    ids, offsets, weights = ([each[k] for each in padded] for k in range(3))
+    starts, weighted = list(compress(offsets, bagged)), [each for each in padded if each[2] is not None]
+    if not (
+        all(map(isinstance, ids + starts + _present(weights), repeat(Tensor)))
+        and {each.dtype for each in ids + starts} <= INTEGERS
+        and {each.ndim for each in (*compress(ids, bagged), *starts)} <= {1}
+        and {each[2].dtype.is_floating_point for each in weighted} <= {True}
+        and {each[2].shape == each[0].shape for each in weighted} <= {True}
+    ):
+        _explain(inputs)
+    return ids, offsets, weights
 
 
-def _starts(sizes: Ints, present: list[bool]) -> Ints:
-    """Where each would begin if those that are present were joined, and NONE for the others."""
-    sizes = sizes * present
-    return np.where(present, sizes.cumsum() - sizes, NONE)
+def _present(tensors: list[Tensor | None]) -> list[Tensor]:
+    return [each for each in tensors if each is not None]
 
 
 def _explain(inputs: Mapping[str, Any]) -> None:
@@ -214,14 +215,37 @@ def _explain(inputs: Mapping[str, Any]) -> None:
 
 
 @kernel
-def _first_with_bad_offsets(features: Features, offsets: Ints) -> int:
-    for k in range(len(features)):
-        first, bags, count = features[k].first_offset, features[k].bags, features[k].count
-        if first == NONE:
-            continue
-        wrong = (offsets[first] != 0 or offsets[first + bags - 1] > count) if bags else count != 0
-        for i in range(first + 1, first + bags):
-            wrong |= offsets[i] < offsets[i - 1]
-        if wrong:
-            return k
+def _line_up(
+    blank: Features,
+    sources: Ints,
+    counts: Ints,
+    bags: Ints,
+    learning: Ints,
+    offsets: Ints,
+    features: Features,
+) -> int:
+    """Say where each feature is, in inputs that were joined. Returns the first input with bad offsets, or NONE.
+
+    For each input, `bags` is NONE if its IDs are bare, and `learning` is NONE if it has no weights.
+    """
+    k = first_id = first_offset = first_weight = 0
+    for source in range(len(counts)):
+        count, own_bags, weighted = counts[source], bags[source], learning[source] != NONE
+        if own_bags != NONE:
+            own = pointer(address(offsets, first_offset), np.int64)
+            wrong = (own[0] != 0 or own[own_bags - 1] > count) if own_bags else count != 0
+            for i in range(1, own_bags):
+                wrong |= own[i] < own[i - 1]
+            if wrong:
+                return source
+        while k < len(features) and sources[k] == source:
+            features[k] = blank[k]
+            feature, k = features[k], k + 1
+            feature.first_id, feature.count, feature.bags = first_id, count, count
+            if own_bags != NONE:
+                feature.first_offset, feature.bags = first_offset, own_bags
+            if weighted:
+                feature.first_weight, feature.learned = first_weight, learning[source]
+        first_id, first_weight = first_id + count, first_weight + count * weighted
+        first_offset += own_bags * (own_bags != NONE)
     return NONE

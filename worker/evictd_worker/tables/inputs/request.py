@@ -69,15 +69,20 @@ class Request:
 
     def own_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:
         """Given, in host memory, the gradients of those outputs that have one."""
-        widths = [shape[-1] for shape in compress(self.shapes, arrived)]
-        matrices = list(map(Tensor.resolve_neg, map(Tensor.reshape, gradients, repeat(-1), widths)))
-        if strided := [k for k, (_, stride) in enumerate(map(Tensor.stride, matrices)) if stride != 1]:
+        matrices = list(gradients)
+        if {matrix.ndim for matrix in matrices} != {2}:
+            widths = [shape[-1] for shape in compress(self.shapes, arrived)]
+            matrices = list(map(Tensor.reshape, matrices, repeat(-1), widths))
+        if any(map(Tensor.is_neg, matrices)):
+            matrices = list(map(Tensor.resolve_neg, matrices))
+        steps = list(map(Tensor.stride, matrices))
+        if strided := [k for k, (_, step) in enumerate(steps) if step != 1]:
             for k, copy in zip(strided, map(Tensor.contiguous, [matrices[k] for k in strided]), strict=True):
                 matrices[k] = copy
+            steps = list(map(Tensor.stride, matrices))
         addresses, strides = np.zeros((2, len(arrived)), np.int64)
-        which = np.flatnonzero(arrived)
-        addresses[which] = list(map(Tensor.data_ptr, matrices))
-        strides[which] = list(map(Tensor.stride, matrices, repeat(0)))
+        which = slice(None) if len(matrices) == len(arrived) else np.flatnonzero(arrived)
+        addresses[which], strides[which] = list(map(Tensor.data_ptr, matrices)), [step for step, _ in steps]
         return self.places(addresses, 4 * strides, matrices)
 
     def all_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:

@@ -127,7 +127,7 @@ def _number(
                 prefetch(address(scratch, places[i + AHEAD]))
             # The ID is entered as if it were new, so a free slot and a repeat both end the search on a match.
             wanted, slot = given[i], places[i]
-            known[count] = wanted
+            known[count], tally[count] = wanted, 0
             while True:
                 position = choose(slots[slot] == 0, count, slots[slot] - 1)
                 if known[position] == wanted:
@@ -135,8 +135,6 @@ def _number(
                 slot = (slot + 1) & mask
             slots[slot] = position + 1
             places[i] = start + position
+            tally[position] += 1
             count += position == count
-        zero_bytes(address(counts, start), 8 * count)
-        for i in range(size):
-            tally[places[i] - start] += 1
         set_part(found_parts[part.number], part.table, start, start + count, part.number)

@@ -26,6 +26,7 @@ from evictd_worker.tables.native.primitives import (
     elements,
     mix32,
     pointer,
+    prefetch_span,
     record_at,
     spread,
     zero_bytes,
@@ -60,7 +61,9 @@ class Tracker:
         _fit(found.parts, handles, self._watches, self._clocks, False)
         own = self._watches, self._clocks, self._bands.reshape(-1), self._formulas
         arguments = handles, *own, found.ids, found.counts, batch.rows
-        threads.share(_note, found.parts, *arguments, work=4 * len(found.ids), whole=True)
+        threads.share(
+            _note, found.parts, *arguments, work=4 * len(found.ids), whole=True, scratch=6 * _FEWEST_WATCHES
+        )
 
     def take_curves(self) -> tuple[Ints, Ints, Floats]:
         """The tables that had steps since the last call, how many, and each one's rows and hits in each band."""
@@ -74,7 +77,7 @@ class Tracker:
 
 @inline
 def _watch(watches: Scalar, slot: Scalar) -> Scalar:
-    return record_at(watches + _WATCH_BYTES * slot, _WATCH)
+    return record_at(watches, slot, _WATCH)
 
 
 @inline
@@ -86,7 +89,7 @@ def _move(watches: Scalar, slot: Scalar, target: Scalar) -> None:
 @inline
 def _stands_for(watch: Scalar, step: int) -> Scalar:
     """The lookups that a watch stands for at the end of a step, or 0 if it has not lived that long."""
-    age = np.float32((step - watch.born) & 0xFFFFFFFF) + np.float32(1)
+    age = np.float32(np.uint32(step - watch.born)) + np.float32(1)
     luck = np.float32(mix32(np.uint32(watch.tag + watch.born * 0x9E3779B9)))
     return watch.weight * age if luck * age < np.float32(2**32) else np.float32(0)
 
@@ -94,9 +97,10 @@ def _stands_for(watch: Scalar, step: int) -> Scalar:
 @inline
 def _band(watch: Scalar, step: int, blend: bool) -> Scalar:
     """Eight bands to an octave of worth at the top, where short cycles make cliffs, and two at 2^-16."""
-    age = np.float32((step - watch.born) & 0xFFFFFFFF)
+    age = np.float32(np.uint32(step - watch.born))
     staleness = (age + GRACE_STEPS) / watch.merit * np.float32(0.72) if blend else age + np.float32(1)
-    return min(max(np.int64(MAX_BANDS * (1 - 1 / np.sqrt(np.sqrt(np.sqrt(staleness))))), 0), MAX_BANDS - 1)
+    band = MAX_BANDS * (1 - 1 / np.sqrt(np.sqrt(np.sqrt(staleness))))
+    return np.int32(min(band, MAX_BANDS - 1.0) if band > 0 else 0.0)
 
 
 @kernel
@@ -147,8 +151,11 @@ def _note(
     all_ids: Ints,
     counts: Ints,
     rows: Ints,
+    scratch: Floats,
 ) -> None:
-    ids = elements(all_ids)
+    ids, weights = elements(all_ids), elements(scratch)
+    in_band = pointer(address(scratch, _FEWEST_WATCHES), np.int32)
+    share = address(scratch, 2 * _FEWEST_WATCHES)
     for part in parts:
         table, start, stop, size = part.table, part.start, part.stop, part.stop - part.start
         clocks[table].step += 1
@@ -156,6 +163,8 @@ def _note(
         watches, slots = regions[table].address, regions[table].size // _WATCH_BYTES
         held = pointer(address(bands, 2 * table * MAX_BANDS), np.float32)
         hits = pointer(address(bands, (2 * table + 1) * MAX_BANDS), np.float32)
+        prefetch_span(watches, np.int64(_FEWEST_WATCHES * _WATCH_BYTES))
+        prefetch_span(address(bands, 2 * table * MAX_BANDS), np.int64(8 * MAX_BANDS))
         for i in range(start, stop):
             hashed = np.uint64(ids[i]) * _GOLDEN
             watch = _watch(watches, spread(hashed, slots))
@@ -181,7 +190,12 @@ def _note(
 
         # A large sample is counted a share at a time.
         shares = slots // _FEWEST_WATCHES
-        for slot in range(step % shares, slots, shares):
-            held[_band(_watch(watches, slot), step, blend)] += (
-                _stands_for(_watch(watches, slot), step) * shares
+        for k in range(_FEWEST_WATCHES):
+            copy_bytes(
+                share + _WATCH_BYTES * k, watches + _WATCH_BYTES * (step % shares + k * shares), _WATCH_BYTES
             )
+        for k in range(_FEWEST_WATCHES):  # On its own, this loop vectorises.
+            watch = _watch(share, k)
+            in_band[k], weights[k] = _band(watch, step, blend), _stands_for(watch, step)
+        for k in range(_FEWEST_WATCHES):
+            held[in_band[k]] += weights[k] * shares

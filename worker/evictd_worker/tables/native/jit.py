@@ -5,8 +5,9 @@ annotations give, so dtype, policy and optimizer are run-time arguments and noth
 """
 
 import inspect
+import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numba
@@ -36,6 +37,7 @@ _compile = partial(
     _nrt=False,
 )
 _kernels: list[Any] = []
+_compiling = threading.Lock()
 
 
 def kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -52,16 +54,19 @@ def inline(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return cast(Callable[_P, _R], _compile(function, forceinline=True, no_cpython_wrapper=True))
 
 
-@cache
 def compile_kernels() -> list[str | None]:
     """Load or compile every kernel, and forbid any more compiling. Returns the folder that holds each."""
-    for each in _kernels:
-        hints = (parameter.annotation for parameter in inspect.signature(each.py_func).parameters.values())
-        each.compile(
-            tuple(_SCALARS.get(hint) or numba.from_dtype(hint.__metadata__[0])[::1] for hint in hints)
-        )
-        each.disable_compile()
+    with _compiling:
+        for each in _kernels:
+            if not each.overloads:
+                parameters = inspect.signature(each.py_func).parameters.values()
+                each.compile(tuple(_numba_type(parameter.annotation) for parameter in parameters))
+            each.disable_compile()
     return [each._cache.folder for each in _kernels]
+
+
+def _numba_type(hint: Any) -> Any:
+    return _SCALARS.get(hint) or numba.from_dtype(hint.__metadata__[0])[::1]
 
 
 def record(**fields: Any) -> np.dtype[np.void]:

@@ -29,7 +29,7 @@ _LEAST_RESERVED = 256 << 10
 _LINUX = sys.platform == "linux"
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000 if _LINUX else 0)
-_DONTNEED, _HUGEPAGE, _NOHUGEPAGE, _WIPEONFORK = mmap.MADV_DONTNEED, 14, 15, 18
+_DONTNEED, _HUGEPAGE, _NOHUGEPAGE, _WIPEONFORK, _POPULATE = mmap.MADV_DONTNEED, 14, 15, 18, 23
 _MAY_MOVE, _FAILED = 1, -1
 
 _libc = ctypes.CDLL(None)
@@ -137,6 +137,14 @@ def resize(region: Scalar, size: Scalar) -> None:
     if size < region.size and (kept < region.size or was_huge):
         _madvise(region.address + kept, region.reserved - kept, _DONTNEED)
     region.size = size
+
+
+@inline
+def populate(region: Scalar, start: Scalar, stop: Scalar) -> None:
+    """Say that these bytes are about to be written. One call costs less than a fault for each page."""
+    start = _round_up(start, region.page)
+    if _LINUX and stop - start > region.page and region.size < region.huge_from:
+        _madvise(region.address + start, stop - start, _POPULATE)
 
 
 @inline

@@ -48,13 +48,14 @@ def pointer(_: Any, location: Any, dtype: Any) -> Any:
 
 
 @_primitive
-def record_at(_: Any, location: Any, dtype: Any) -> Any:
-    """The record at an address. Its fields are read and written in place."""
+def record_at(_: Any, location: Any, index: Any, dtype: Any) -> Any:
+    """One of the records that begin at an address. Its fields are read and written in place."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(dtype.dtype))
+        first = builder.inttoptr(arguments[0], context.get_value_type(dtype.dtype))
+        return builder.gep(first, [arguments[1]], inbounds=True)
 
-    return dtype.dtype(types.int64, dtype), emit
+    return dtype.dtype(types.int64, types.int64, dtype), emit
 
 
 @_primitive

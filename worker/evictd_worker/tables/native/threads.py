@@ -47,7 +47,7 @@ def share(
 
     With `whole`, no part is cut. With `scratch`, the kernel's last argument is that many floats of its own.
     """
-    threads = _threads_for(work)
+    threads = 1 if work < _LEAST_WORK else available()
     if threads == 1 or (whole and len(parts) == 1):
         if scratch:
             kernel(parts, *arguments, np.empty(scratch, np.float32))
@@ -69,15 +69,15 @@ def both(first: Task, second: Task, parts: Parts, *, work: int) -> None:
 
     Several tables keep the threads busy by themselves. For a single one, the tasks run side by side.
     """
-    if len(parts) == 1 and _threads_for(work) > 1:
-        _run([first, second], torch.get_num_threads())
+    if work >= _LEAST_WORK and len(parts) == 1 and available() > 1:
+        _run([first, second], available())
     else:
         first()
         second()
 
 
-def _threads_for(work: int) -> int:
-    return 1 if work < _LEAST_WORK or _this_thread.in_team else torch.get_num_threads()
+def available() -> int:
+    return 1 if _this_thread.in_team else torch.get_num_threads()
 
 
 def _run(tasks: Sequence[Task], threads: int) -> None:

@@ -105,8 +105,13 @@ def find(parts: Parts, handles: Handles, ids: Ints, rows: Ints) -> None:
                 matches = match_bytes(bucket, _tag(code)) & _TAGS
                 guess = pointer(bucket, np.int32)[_FIRST_ROW + lowest_bit(matches | _LAST_SLOT)]
                 guess = choose(matches == 0, 0, guess)  # After an overflow, row 0 leads to `_probe`.
-                prefetch(records + RECORD_BYTES * guess)
-                found[i] = choose(matches | pointer(bucket, np.uint8)[_counter(code)] == 0, ABSENT, guess)
+                overflowed = pointer(bucket, np.uint8)[_counter(code)]
+                prefetch(
+                    choose(
+                        matches == 0, bucket + CACHE_LINE * (overflowed != 0), records + RECORD_BYTES * guess
+                    )
+                )
+                found[i] = choose(matches | overflowed == 0, ABSENT, guess)
             if i - AHEAD >= start:
                 guess, id_ = found[i - AHEAD], wanted[i - AHEAD]
                 if (

@@ -72,7 +72,7 @@ def records_of(handle: Scalar) -> Scalar:
 
 @inline
 def record_of(records: Scalar, row: Scalar) -> Scalar:
-    return record_at(records + RECORD_BYTES * row, RECORD)
+    return record_at(records, row, RECORD)
 
 
 @inline

@@ -3,7 +3,7 @@
 import numpy as np
 
 from evictd_worker.tables.native.jit import Flags, Floats, Ints, Scalar, inline, kernel
-from evictd_worker.tables.native.memory import hash_suits, reserve, resize
+from evictd_worker.tables.native.memory import hash_suits, populate, reserve, resize
 from evictd_worker.tables.native.parts import Parts
 from evictd_worker.tables.native.primitives import (
     AHEAD,
@@ -57,6 +57,7 @@ def add(parts: Parts, handles: Handles, ids: Ints, rows: Ints) -> int:
         handle, start, added = handles[part.table], part.start, part.stop - part.start
         first = handle.count
         _set_count(handle, first + added)
+        populate(handle.records, first * RECORD_BYTES, handle.records.size)
         records = records_of(handle)
         for i in range(added):
             record_of(records, first + i).id = elements(ids)[start + i]

@@ -141,7 +141,7 @@ class RowStore:
         `scales` has a factor for each row, or is empty. Part k's bags go to the address `targets[k]`, `strides[k]`
         bytes apart, or nowhere if that is 0.
         """
-        self._fill(np.flatnonzero(self._filled != self.counts), among=bags)
+        self._fill(np.bincount(bags["table"]).nonzero()[0])
         arguments = self.handles, bounds, rows, scales, targets, strides
         threads.share(weights.pool, bags, *arguments, work=len(rows) * self._mean_dim, scratch=self._scratch)
 
@@ -201,15 +201,16 @@ class RowStore:
         own["marked"] = True
         self._region(table, "marks", np.uint8).fill(EXPORTED | UNCHANGED)
 
-    def _fill(self, tables: Ints, among: Parts | None = None) -> None:
-        if among is not None and len(tables):
-            tables = tables[np.bincount(among["table"], minlength=len(self.counts))[tables] > 0]
+    def _fill(self, tables: Ints) -> None:
         if not len(tables):
             return
         counts = self.counts[tables]
         parts, blank = parts_of(tables, counts - self._filled[tables])
-        threads.share(weights.fill, parts, self.handles, work=blank * self._mean_dim, scratch=self._scratch)
-        self._filled[tables] = counts
+        if blank:
+            threads.share(
+                weights.fill, parts, self.handles, work=blank * self._mean_dim, scratch=self._scratch
+            )
+            self._filled[tables] = counts
 
     def _write(self, table: int, rows: Ints, chunk: Chunk) -> None:
         (values, state), own = self._blocks(table), torch.from_numpy(rows)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from evictd_worker.tables.native.jit import Floats, Ints, kernel
+from evictd_worker.tables.native.memory import populate
 from evictd_worker.tables.native.parts import Parts
 from evictd_worker.tables.native.primitives import (
     ROWS_AHEAD,
@@ -17,6 +18,7 @@ from evictd_worker.tables.native.primitives import (
     prefetch_span,
     sum_of_squares,
 )
+from evictd_worker.tables.native.vectors import add_scaled, set_scaled
 from evictd_worker.tables.optimizers import apply_gradient, sum_terms
 from evictd_worker.tables.storage.encoding import FLOAT32, NEAREST, decode, encode
 from evictd_worker.tables.storage.layout import ABSENT, EXPORTED, Handles, record_of, records_of
@@ -30,6 +32,7 @@ def fill(parts: Parts, handles: Handles, scratch: Floats) -> None:
         dim, dtype, size, salt = handle.dim, handle.dtype, handle.block_bytes, handle.init_salt
         salts, middle, unit = pointer(handle.column_salts, np.uint32), handle.init_middle, handle.init_unit
         records, blocks, shift = records_of(handle), handle.blocks.address, handle.filled - part.first
+        populate(handle.blocks, size * (part.start + shift), size * (part.stop + shift))
         for row in range(part.start + shift, part.stop + shift):
             own = pointer(blocks + size * row, np.float32)
             for j in range(dim if dtype == FLOAT32 else dim // 2, size // 4):
@@ -79,11 +82,9 @@ def pool(
                 values = decode(blocks + size * found[i], dtype, dim, elements(scratch))
                 scale = share * elements(scales)[i] if len(scales) else share
                 if blank:
-                    for j in range(dim):
-                        total[j] = scale * values[j]
+                    set_scaled(total, scale, values, dim)
                 else:
-                    for j in range(dim):
-                        total[j] += scale * values[j]
+                    add_scaled(total, scale, values, dim)
                 blank = False
             if blank:
                 for j in range(dim):
