@@ -58,10 +58,13 @@ def test_ids_count_once_and_copies_agree_through_faults(jobs, kind):
             # One rank loses the coordinator, and new IDs use up its allowance.
             relay.cut()
             wait_until(lambda: not job.run(trainer.connected)[FAULTY], "the rank to notice")
+            before = job.run(trainer.holdings)[FAULTY]
             for _ in range(15):
                 held = job.run(train, 2, span=200, drift=200)
                 assert sum(size for _, size in totals(held).values()) <= 1.1 * TARGET
-            assert any(part.turned_away for part in held[FAULTY].values())
+            assert any(
+                part.turned_away or part.evicted > before[name].evicted for name, part in held[FAULTY].items()
+            )
             assert all(max(part.ids) > 25 * 200 * 2**40 for part in held[FAULTY].values()), "it learns on"
 
             relay.resume()

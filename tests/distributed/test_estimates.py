@@ -1,5 +1,7 @@
 """The accounting beside TorchRec's own planner, and the estimates that a worker makes of its model."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,6 +110,8 @@ def test_bad_arguments_are_named(batch_size, factors, message):
 
 
 def with_footprint():
+    # These ranks share one memory limit, which would make them one host whatever their names.
+    patch("evictd_worker.agent.agent.memory_limit_id", return_value="").start()
     model = models.sharded("table_wise", static=["tag"])
     return (
         model,
@@ -119,6 +123,7 @@ def with_footprint():
 def test_the_estimates_reach_the_coordinator(jobs):
     with Daemon("--memory-target", "1MiB") as daemon, training(jobs[4], daemon.address, with_footprint):
         hosts = {host.name: host.memory["ddr"] for host in daemon.status().hosts}
+    jobs[4].run(patch.stopall)
     assert hosts["h0"].static_bytes > TAGS * DIM * 4
     assert hosts["h1"].static_bytes == 0
     assert hosts["h0"].kjt_bytes == hosts["h1"].kjt_bytes == 2 * 20 * 8 * 32 * 4

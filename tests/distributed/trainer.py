@@ -79,6 +79,7 @@ def holdings():
                 placement=spec.placement or here.placement,
                 bytes=spec.fixed_bytes + len(ids) * spec.row_bytes,
                 turned_away=store.stats()[spec.name].turned_away,
+                evicted=sum(store.stats()[spec.name].age_buckets),
             )
     assert sum(part.bytes for part in held.values()) == sum(store.nbytes for store in here.stores)
     return held

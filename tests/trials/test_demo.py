@@ -82,7 +82,9 @@ def test_a_model_learns_while_its_tables_are_held_to_the_budget(ratings):
     assert 128 * 1024 < found["peak_bytes"] <= found["ceiling"] == 128 * 1024 * 11 // 10
     assert found["without_eviction"]["loss"] < found["loss"] < 0.9 * found["baseline_loss"]
     assert (
-        found["evictions"] == len(re.findall(r"^eviction \d+: .* memory: ", result.stderr, re.MULTILINE)) > 0
+        found["evictions"]
+        == len(re.findall(r"^eviction \d+: .* (?:memory|local): ", result.stderr, re.MULTILINE))
+        > 0
     )
 
     # Without eviction, each distinct ID has exactly one row in the whole job, and misses in its first batch alone.
