@@ -80,6 +80,7 @@ class Floor:
         self._causes, self._debts = {}, {}
         self._parts_in_flight, self._readings_in_flight = {}, {}
         self._readings, self._halted = defaultdict(deque), set()
+        self._cramped_at = {}
         self._short_at_step, self._was_behind, self._short_at = {}, {}, {}
 
     # The daemon's decisions
@@ -145,7 +146,9 @@ class Floor:
         )
         overbooked = held + host.footprint * len(ranks) - 0.85 * host.total
         readings = [reading for time, reading in self._readings[host] if time >= self.world.now - GRACE]
-        least = min((neighbour for neighbour, _ in readings), default=0)
+        if not readings:
+            return "a cut without a fresh reading"
+        least = min(neighbour for neighbour, _ in readings)
         most_held = max([held, *(tables for _, tables in readings)])
         if overbooked <= -2 and least + most_held + held - min(held, readings[-1][1]) <= 0.95 * host.total:
             return "a cut for a shortage that had not lasted"
@@ -213,6 +216,12 @@ class Floor:
 
     def team_asked(self, team, wanted, admitted):
         world = self.world
+        step_bytes = sum(wanted[spec.name] * spec.row_bytes for spec in team.ranks[0].specs)
+        if any(rank.host.room < 8 * step_bytes for rank in team.ranks):
+            self._cramped_at[team] = world.now
+        is_held_up = world.now - self._cramped_at.get(team, -inf) < 2 or not self._halted.isdisjoint(
+            team.ranks
+        )
         for rank in team.ranks:
             for spec in rank.specs:
                 shard, asked, given = (
@@ -228,7 +237,7 @@ class Floor:
                     self._note_short(team)
                 # With no rows of its own to give, it depends on the other ranks and the daemon.
                 helpless = not rank.ids[spec.name] and not world.is_calm
-                excused = helpless or world.lacks_ranks or not self._halted.isdisjoint(team.ranks)
+                excused = helpless or world.lacks_ranks or is_held_up
                 is_fed = given >= min(asked, rank.ids[spec.name] // 8 + 1)
                 if is_fed or excused or not spec.evictable or team.is_failing:
                     shard.starving_since = None
@@ -244,7 +253,9 @@ class Floor:
         shard = self._shards[rank, name]
         if command_id == 0:
             self._check_local(rank, name, shard, before, after)
-        elif (cause := self._causes[rank.team, command_id]).startswith("host "):
+            return
+        shard.unfilled = 0
+        if (cause := self._causes[rank.team, command_id]).startswith("host "):
             # Only the daemon can tell that a host is no longer over its usable memory, and that takes a message.
             assert self._short_at_step[rank.team] or "> usable" in cause, "a cut whose cause had passed"
             self._check_floor_of_cuts(rank, shard, before, after)

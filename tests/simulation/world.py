@@ -98,6 +98,12 @@ class Host:
         return max(0, self.total - self.neighbour - self.table_bytes)
 
     @property
+    def room(self):
+        """What the tables can grow by before the host is short, in either way."""
+        footprints = self.footprint * sum(host is self for host in self.world.hosts.values())
+        return min(self.free - 0.05 * self.total, 0.85 * self.total - footprints - self.table_bytes)
+
+    @property
     def is_short(self):
         return self.free < 0.05 * self.total
 

@@ -28,6 +28,8 @@ class Account:
     needed: int = 0
     """What it has said it needs in its present step, even if that has been met."""
     firm: bool = False
+    _binding: bool = False
+    """Whether it is to come down to its allowance, if that is firm. One that was never above its holdings is not."""
     _step: int = -1
     _halt: str = ""
     _granted_at: float = 0.0
@@ -62,6 +64,10 @@ class Account:
         """Whether its new IDs are turned away, or cost it rows."""
         return self.needed > 0 or (self.recycling and self.demand > 0)
 
+    @property
+    def is_giving_way(self) -> bool:
+        return self.firm and self._binding and (self.granted or 0) < self.worker.held
+
     def can_move(self, now: float) -> bool:
         """Whether its room can be planned with."""
         return self.worker.live and (
@@ -77,8 +83,8 @@ class Account:
         if evictions := report.evictions:
             by_itself = any(eviction.command_id == 0 for eviction in evictions)
             began_recycling, self.recycling = by_itself and not self.recycling, by_itself
-            if by_itself and is_current and self.granted is not None and not self.firm:
-                # Refused or cut off, a worker keeps the room that it frees, even if it had been told to shrink.
+            if by_itself and is_current and self.granted is not None and not (self.firm and self._binding):
+                # The worker keeps the room that it frees, even if it had been told to shrink.
                 self.granted = max(self.granted, report.allowance_bytes)
         if self.recycling and self.room > held:
             self.recycling = False  # it has far more room than it can have made
@@ -92,9 +98,16 @@ class Account:
     def grant(self, allowance: int, now: float) -> None:
         if not self.returning or allowance >= self.booked or self.needs:
             self._granted_at = now  # a second cut does not renew a slow worker's time for the first
+        self._binding = allowance >= self.worker.held or (self._binding and allowance == self.granted)
         self.granted, self.booked = allowance, max(self.booked, allowance)
         self._granted_room = allowance - self.worker.held
         self._send(pb.Grant(allowance_bytes=allowance))
+
+    def give_way(self, allowance: int, now: float) -> None:
+        """Have it trim the tables that are over their parts, until it holds no more than this."""
+        if allowance < (self.granted or 0) or not self.is_giving_way:
+            self.grant(allowance, now)
+            self.firm = self._binding = True
 
     def refuse(self, now: float) -> None:
         """Let a worker of protocol 1, which knows no firm grants, evict by itself once."""
@@ -108,13 +121,10 @@ class Account:
         """Say how things stand, if they have changed. A full worker that hears nothing takes the daemon for dead."""
         if self.granted is None:
             return
-        allowance = self.granted
-        if firm and not self.firm:
-            allowance = max(allowance, self.worker.held)  # or it would evict its way down to the old one
         has_news = not self._is_told or (firm, halt) != (self.firm, self._halt)
         self.firm, self._halt = firm, halt
         if has_news or (self.needs and now - self._granted_at >= 1):
-            self.grant(allowance, now)
+            self.grant(self.granted, now)
 
     def stop(self, halt: str, now: float) -> None:
         """Admit nothing. Evicting would not help either."""
@@ -135,7 +145,7 @@ class Account:
     def take_grant(self) -> pb.Grant | None:
         grant, self._unsent = self._unsent, None
         if grant is not None:
-            grant.firm, grant.halt = self.firm, self._halt
+            grant.firm, grant.binding, grant.halt = self.firm, self.firm and self._binding, self._halt
         return grant
 
     def _send(self, grant: pb.Grant) -> None:

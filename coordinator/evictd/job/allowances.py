@@ -131,11 +131,13 @@ class Allowances:
         budget, roster, commands = self._budget, self._roster, self._commands
         halts, host_rooms = {}, {}
         for worker, account in self.accounts.items():
-            if self._pressure.stops_growth(host := self._hosts.of[worker]):
-                halts[account] = _SHORT_HOST if self._pressure.is_stuck(host, now) else ""
+            host, host_rooms[account] = self._hosts.of[worker], self._hosts.room(worker)
+            if self._pressure.stops_growth(host):
+                halts[account], host_rooms[account] = _SHORT_HOST * self._pressure.is_stuck(host, now), 0
             elif pool == 0 and roster.missing:
-                halts[account] = _EARLIER_RUN
-            host_rooms[account] = 0 if account in halts else self._hosts.room(worker)
+                halts[account], host_rooms[account] = _EARLIER_RUN, 0
+            elif host.shortfall > 0:
+                halts[account] = ""  # a cut is on its way
         rebalancing = Rebalancing(
             host_rooms,
             self._parts,

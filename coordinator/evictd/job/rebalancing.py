@@ -81,7 +81,7 @@ class Rebalancing:
                 account.grant(allowance, self._now)
 
     def answer(self, halts: Mapping[Account, str], *, scarce: bool) -> None:
-        """Tell each worker whether it should make room by itself when it is full. `halts` have no room at all."""
+        """Tell each worker whether it should make room by itself when it is full. None in `halts` should."""
         for account, room in self._rooms.items():
             halt = halts.get(account, "")
             # Restored rows are for the rule to judge, and the room reserved for a missing rank may yet come free.
@@ -120,7 +120,7 @@ class Rebalancing:
         """If room cannot meet the entitlements, and the rule does not step in, tables over their parts give way."""
         if max(0, self._free) >= _NEARLY * self._owed:
             return []
-        able = (a for a in self._movable if a.worker.protocol > 1 and self._host_rooms[a])
+        able = (a for a in self._movable if a.worker.protocol > 1 and a.granted and self._host_rooms[a])
         return [account for account in able if self._least(account) < account.worker.held]
 
     @property
@@ -174,14 +174,13 @@ class Rebalancing:
             held = account.worker.held
             allowance = max(self._least(account), held - wanted)
             wanted -= held - allowance
-            if allowance < held and (allowance < (account.granted or 0) or not account.firm):
-                account.answer(self._now, firm=True, halt="")
-                account.grant(allowance, self._now)
+            if allowance < held:
+                account.give_way(allowance, self._now)
 
     def _has_all_it_gets(self, account: Account, scarce: bool) -> bool:
         room, should_have = account.room, self._rooms[account]
-        if account.firm and (account.granted or 0) < account.worker.held:
-            return True  # it is giving way
+        if account.is_giving_way:
+            return True
         if should_have < min(self._offers[account], account.demand):
             return (
                 64 * should_have < account.needed

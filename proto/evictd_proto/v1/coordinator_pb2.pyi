@@ -200,7 +200,7 @@ class MissCurve(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., hits: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("serial", "allowance_bytes", "refused", "unlimited", "firm", "part_ids", "halt")
+    __slots__ = ("serial", "allowance_bytes", "refused", "unlimited", "firm", "part_ids", "halt", "binding")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +208,7 @@ class Grant(_message.Message):
     FIRM_FIELD_NUMBER: _ClassVar[int]
     PART_IDS_FIELD_NUMBER: _ClassVar[int]
     HALT_FIELD_NUMBER: _ClassVar[int]
+    BINDING_FIELD_NUMBER: _ClassVar[int]
     serial: int
     allowance_bytes: int
     refused: bool
@@ -215,7 +216,8 @@ class Grant(_message.Message):
     firm: bool
     part_ids: _containers.RepeatedScalarFieldContainer[int]
     halt: str
-    def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ..., firm: bool = ..., part_ids: _Optional[_Iterable[int]] = ..., halt: _Optional[str] = ...) -> None: ...
+    binding: bool
+    def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ..., firm: bool = ..., part_ids: _Optional[_Iterable[int]] = ..., halt: _Optional[str] = ..., binding: bool = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores", "stats_after_eviction")

@@ -77,7 +77,9 @@ class WorkerMachine:
         self._connected = True
 
     def disconnect(self) -> None:
-        self._connected = self._said_hello = self.answered = self._refused = self._firm = False
+        self._connected = self._said_hello = self.answered = self._refused = self._firm = self._binding = (
+            False
+        )
         self._urgent = self._worth_reporting = False
         self._grant_serial = 0
         self._sent_at = self._heard_at = -math.inf
@@ -98,7 +100,7 @@ class WorkerMachine:
             self.allowance.grant(UNLIMITED if grant.unlimited else grant.allowance_bytes)
             self._grant_serial, self.has_grant, self._urgent = grant.serial, True, True
             self._refused = (self._refused or grant.refused) and self.allowance.needs > 0
-            self._firm = grant.firm
+            self._firm, self._binding = grant.firm, grant.binding
             if len(grant.part_ids) == len(self._names):
                 self.allowance.set_parts(grant.part_ids[:])
         elif kind == "pace":
@@ -166,7 +168,7 @@ class WorkerMachine:
             self._full_since, self._refused = now, False
         allowance.end_step(ids)
         local = {}
-        if allowance.is_full or (self._firm and allowance.held > allowance.granted):
+        if allowance.is_full or (self._binding and allowance.held > allowance.granted):
             local = self._make_room(now, free_bytes)
         if not (self.has_grant or self.answered):
             self._apply_own_rule(ids, local)
@@ -236,7 +238,7 @@ class WorkerMachine:
         cut_off = not self.answered or now - max(self._heard_at, self._full_since) > silence(self._heartbeat)
         if not (self._firm or self._refused or cut_off):
             return {}
-        return self.allowance.plan_room(self._evictions.keeps(free_bytes), binding=self._firm)
+        return self.allowance.plan_room(self._evictions.keeps(free_bytes), binding=self._binding)
 
     def _apply_own_rule(self, ids: list[int], keep: dict[int, int]) -> None:
         for verdict in self._own_rule.decide(dict(zip(self._names, ids, strict=True))):
