@@ -34,6 +34,12 @@ def divide_keep(keep: int, held: Counts) -> Counts:
     return limits
 
 
+def divide_evenly_first(keep: int, held: Counts) -> Counts:
+    """Split a keep limit so that no shard is taken under an even part. What is left goes by what they hold beyond."""
+    even: Counts = np.minimum(held, keep // max(1, len(held)))
+    return even + divide_keep(keep - int(even.sum()), held - even)
+
+
 def divide_by_cutoff(keep: int, held: Counts, scores: NDArray[np.float32]) -> Counts:
     """Split a keep limit so that every shard loses its rows below one score. `scores` are each shard's quantiles."""
     surplus = int(held.sum()) - keep

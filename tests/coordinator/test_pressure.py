@@ -1,5 +1,7 @@
 """Promise 8 (c), as timelines."""
 
+import random
+
 import pytest
 
 from evictd_core.tables import Placement
@@ -105,6 +107,17 @@ def test_an_idle_table_does_not_pay_for_another_that_grows_into_the_shortage():
     assert host.trainers[0].ids["idle"] == 10_000
     assert len(rig.decisions) > 20
     assert host.trainers[0].turned_away == 0
+
+
+def test_tables_that_live_at_a_flickering_limit_go_on_learning():
+    host, noise = Host(Rig(10**9)), random.Random(0)
+    for step in range(1500):
+        host.neighbour = 50 * MB + noise.randrange(MB)
+        host.trainers[0].step(t=100)
+        if step == 500:
+            first_time = host.trainers[0].turned_away
+    assert len(host.rig.decisions) > 15
+    assert host.trainers[0].turned_away - first_time < 0.01 * 1000 * 100
 
 
 def test_a_new_episode_has_a_new_floor():

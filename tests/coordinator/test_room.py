@@ -1,6 +1,7 @@
 """Promise 8 (b), as timelines: a full worker makes room, and nobody innocent pays."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -128,6 +129,93 @@ def test_one_burst_is_turned_away_and_not_made_room_for():
     for _ in range(100):
         trainer.step(t=10)
         assert trainer.ids["t"] >= 9000
+
+
+@pytest.mark.parametrize(
+    ("period", "new_ids", "between", "state"),
+    [
+        (40, 1000, 0, "ruled"),
+        (100, 100, 0, "paused"),
+        (100, 1000, 3, "ruled"),
+        (100, 1000, 0, "paused"),
+        (300, 1000, 3, "cut off"),
+    ],
+)
+def test_a_table_that_asks_now_and_then_is_not_frozen_by_a_busy_one(period, new_ids, between, state):
+    rig = Rig(TARGET)
+    (trainer,) = rig.join_all(TWO)
+    if state == "paused":
+        paused(rig)
+    elif state == "cut off":
+        trainer.disconnect()
+    for step in range(8 * period):
+        if step == 2 * period:  # by now it has been seen twice
+            learning = trainer.tables[1].turned_away["b"]
+        trainer.step(a=200, b=between if step % period < period - 1 else new_ids)
+    assert trainer.tables[1].turned_away["b"] - learning < 0.01 * 6 * new_ids
+    assert trainer.tables[0].turned_away["a"] < 0.01 * 8 * period * 200
+
+
+def test_room_for_bursts_is_used_again_once_they_stop():
+    (trainer,) = paused(Rig(TARGET)).join_all({"tbe": [spec("t")]})
+    for step in range(400):
+        trainer.step(t=2000 if step % 100 == 0 else 50)
+    assert trainer.ids["t"] < 9000
+    for _ in range(200):
+        trainer.step(t=50)
+    assert trainer.ids["t"] > 10_000
+
+
+def shards_holding(rig, rows):
+    return [rig.join(rank, {"tbe": [spec("t")]}, {"t": own}) for rank, own in enumerate(rows)]
+
+
+def settle(*trainers):
+    for _ in range(50):
+        for trainer in trainers:
+            trainer.step()
+    return [trainer.ids["t"] for trainer in trainers]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_restarted_daemon_does_not_cut_again_the_shard_that_obeyed(first):
+    rig = Rig(TARGET, world_size=2)
+    trainers = shards_holding(rig, [4500, 4500])
+    rig.coordinator.override(operator.Overrides(memory_target=TARGET // 5))
+    assert settle(trainers[0]) == [900]
+    rig.coordinator.config = replace(rig.coordinator.config, memory_target=TARGET // 5)
+    rig.restart()
+    trainers[first].connect()
+    trainers[1 - first].connect()
+    assert settle(trainers[0]) == [900]
+    assert settle(*trainers) == [900, 900]
+
+
+@pytest.mark.parametrize("obeys_first", [False, True])
+def test_a_shard_that_arrives_late_gets_an_even_part(obeys_first):
+    rig = Rig(TARGET, world_size=2)
+    (early,) = shards_holding(rig, [30_000])
+    if obeys_first:
+        settle(early)
+    late = rig.join(1, {"tbe": [spec("t")]}, {"t": 30_000})
+    assert settle(late) == [4500]
+    assert settle(early, late) == [4500, 4500]
+
+
+def test_the_others_do_not_pay_for_a_rank_that_restores_an_older_checkpoint():
+    rig = Rig(TARGET, world_size=3)
+    *others, gone = shards_holding(rig, [20_000] * 3)
+    assert settle(*others, gone) == [3000] * 3
+    gone.leave()
+    back = rig.join(2, {"tbe": [spec("t")]}, {"t": 20_000})
+    assert settle(*others, back) == [3000] * 3
+
+
+def test_a_worker_that_never_reaches_a_daemon_keeps_the_rows_that_it_restored():
+    trainer = Trainer(Rig(), {"tbe": [spec("t", 100)]}, {"t": 9000})
+    for _ in range(100):
+        trainer.step(t=50)
+        assert 9000 <= trainer.ids["t"] <= 10_000
 
 
 @pytest.mark.parametrize("away", ["cut off", "frozen", "evaluating"])

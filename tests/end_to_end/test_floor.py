@@ -96,6 +96,19 @@ def test_a_rank_keeps_its_part_of_a_lowered_target_while_another_is_cut_off(lowe
         assert tbes[0].stats()["t"].turned_away < 0.01 * 300 * 300
 
 
+def test_a_restarted_daemon_does_not_cut_again_the_rank_that_obeyed():
+    with Daemon("--memory-target", "200000") as daemon, Puppet() as busy, Puppet() as evaluating:
+        for rank, trainer in enumerate((busy, evaluating)):
+            trainer.start(daemon.address, {"t": 5000}, rank=rank, world_size=2, start_timeout=0)
+        wait_until(lambda: daemon.status().ranks["live"] == 2, "both ranks")
+        wait_until(lambda: busy.step()["t"] <= 900, "the first eviction")
+        daemon.kill()
+        daemon.start()
+        wait_until(lambda: busy.step() and daemon.history(), "the new daemon's decision")
+        wait_until(lambda: busy.step() and evaluating.step()["t"] < 5000, "the late eviction")
+        assert [busy.step(), evaluating.step()] == [{"t": 900}] * 2
+
+
 def test_a_table_that_is_not_evictable_leaves_the_other_a_tenth_of_the_target():
     tbe = DynamicTBE("tbe", [Table("t", dim=8), Table("vocabulary", dim=8, evictable=False)])
     with Daemon("--memory-target", "1MiB") as daemon, Agent([tbe], daemon.address) as agent:

@@ -71,6 +71,7 @@ class Shard:
     starving_since: float | None = None
     before_cuts: tuple | None = None
     regrown: int = 0
+    has_obeyed: bool = False
 
 
 class Floor:
@@ -80,7 +81,7 @@ class Floor:
         self._causes, self._debts = {}, {}
         self._parts_in_flight, self._readings_in_flight = {}, {}
         self._readings, self._halted = defaultdict(deque), set()
-        self._cramped_at = {}
+        self._cramped_at, self._met, self._upset = {}, set(), {}
         self._short_at_step, self._was_behind, self._short_at = {}, {}, {}
 
     # The daemon's decisions
@@ -88,6 +89,8 @@ class Floor:
     def daemon_started(self):
         self._debts.clear()
         self._readings.clear()
+        self._met.clear()
+        self._upset.clear()
 
     def decided(self, daemon, decision):
         """Called with the daemon's log line, once its commands are in place."""
@@ -123,9 +126,17 @@ class Floor:
         assert sum(asked.get(shard, ids[shard]) for shard in others) >= min(rest, held), (
             f"{name} was asked to go under its keep limit"
         )
+        even = limits.keep / len(ids)
         for shard, limit in asked.items():
             due = owed[shard] * limits.keep if shard in owed else rest * ids[shard] / held
+            if name in self._upset:
+                due = min(due, even)
+                assert limit >= even - 2 or owed or not self._upset[name], (
+                    f"a shard of {name} paid for one that arrived late"
+                )
             assert limit >= due - 2 or config.split == "adaptive", f"a shard of {name} got less than its part"
+        if not self._was_behind[name]:
+            self._upset.pop(name, None)
 
     def before_decisions(self, daemon):
         books = Books(daemon.machine)
@@ -169,6 +180,8 @@ class Floor:
         rank, now, reading = link.rank, self.world.now, self._readings_in_flight.pop(id(request), None)
         if reading is None or link.stream.ended:
             return
+        if rank not in self._met:
+            self._meet(rank, request.hello.report.ids)
         readings = self._readings[rank.host]
         readings.append((now, reading))
         while len(readings) > 1 and readings[1][0] < now - 2 * GRACE:
@@ -181,6 +194,14 @@ class Floor:
             own.append((now, parts.get(spec.name, 0)))
             while len(own) > 1 and own[1][0] < now - TOLD_WITHIN:
                 own.popleft()
+
+    def _meet(self, rank, ids):
+        """Rows that arrive may have missed a round. They must be taken to have, if another shard has obeyed one."""
+        self._met.add(rank)
+        for spec, count in zip(rank.specs, ids, strict=True):
+            if count:
+                obeyed = any(self._shards[other, spec.name].has_obeyed for other in self._met)
+                self._upset[spec.name] = obeyed or self._upset.get(spec.name, False)
 
     def daemon_sent(self, link, response):
         if response.HasField("grant"):
@@ -254,7 +275,7 @@ class Floor:
         if command_id == 0:
             self._check_local(rank, name, shard, before, after)
             return
-        shard.unfilled = 0
+        shard.unfilled, shard.has_obeyed = 0, True
         if (cause := self._causes[rank.team, command_id]).startswith("host "):
             # Only the daemon can tell that a host is no longer over its usable memory, and that takes a message.
             assert self._short_at_step[rank.team] or "> usable" in cause, "a cut whose cause had passed"

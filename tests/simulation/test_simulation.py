@@ -145,6 +145,10 @@ def let_the_others_pay_for_a_shard_that_is_behind(patch):
     patch.setattr(commands.Commands, "divide", divide)
 
 
+def trust_what_shards_hold_after_an_arrival(patch):
+    patch.setattr(commands.Commands, "note_arrival", lambda *_, **__: None)
+
+
 def apply_any_target(patch):
     patch.setattr(budget, "target_slip", lambda target, held: "")
 
@@ -185,6 +189,7 @@ def forget_the_floor_of_an_episode(patch):
         (never_make_room, "starves"),
         (take_the_room_that_a_worker_made, "keeps making room"),
         (let_the_others_pay_for_a_shard_that_is_behind, "under its keep limit"),
+        (trust_what_shards_hold_after_an_arrival, "arrived late"),
         (apply_any_target, "wipes the tables"),
         (cut_without_grace, "had not lasted"),
         (cut_when_the_cause_has_passed, "cause had passed"),
@@ -198,6 +203,5 @@ def test_the_checks_catch_broken_logic(monkeypatch, break_the_logic, complaint):
             simulate(seed)
         except AssertionError as failure:
             if complaint in str(failure):
-                print("FIRST", break_the_logic.__name__, seed)
                 return
     pytest.fail(f"no seed complained of {complaint!r}")

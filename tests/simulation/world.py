@@ -340,7 +340,7 @@ class Team(Process):
         self.rate = world.rng.choice([10, 50, 200, 500])
         self.burst = 1
         self.failing_until = self.seconds_trained = 0.0
-        self._rooms, self._asked = {}, deque(maxlen=LATELY)
+        self._rooms, self._asked = {}, []
         self._begin_by = world.now + START_TIMEOUT
         self.after(0, self._await_grants)
 
@@ -375,9 +375,10 @@ class Team(Process):
         return any(map(self._was_full, self.ranks))
 
     def _was_full(self, rank):
-        """Whether the rank lacked room for the largest recent step of each table, with some to spare."""
+        """Whether the rank lacked room for each table's largest recent or repeated step, with some to spare."""
         widest = (max(other.specs[n].row_bytes for other in self.ranks) for n in range(len(rank.specs)))
-        largest = (max((step[spec.name] for step in self._asked), default=0) for spec in rank.specs)
+        asks = ([0, 0, *(step[spec.name] for step in self._asked)] for spec in rank.specs)
+        largest = (max(*own[-LATELY:], sorted(own)[-2]) for own in asks)
         return self._rooms[rank] < 1.2 * sum(map(mul, widest, largest)) + 64
 
     def _train(self):

@@ -44,4 +44,5 @@ def bar(used: float, limit: float, width: int = 10) -> Text:
     fraction = used / limit if limit > 0 else 0.0
     filled = min(width, round(fraction * width))
     colour = "red" if fraction > 1 else "yellow" if fraction >= 0.9 else "green"
-    return Text.assemble(("█" * filled, colour), ("░" * (width - filled), "dim"), f" {fraction:4.0%}")
+    percent = f" {fraction:4.0%}" if fraction < 9.995 else " >999%"
+    return Text.assemble(("█" * filled, colour), ("░" * (width - filled), "dim"), percent)

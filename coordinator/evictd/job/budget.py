@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from evictd.config import Config
 from evictd.job.catalog import BlockSize, Catalog
-from evictd.job.guards import count_slip, target_slip
+from evictd.job.guards import table_slip, target_slip
 from evictd.job.journal import Journal
 from evictd.job.roster import Roster, Worker
 from evictd.job.shards import Shards
-from evictd_core.rule import Floor, Rule
+from evictd_core.rule import Floor, Rule, TableRule
 from evictd_core.units import format_size
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -102,21 +102,30 @@ class Budget:
             ]
             target = target and target // self._roster.world_size
         else:
-            rules = [
-                table.rule(
-                    config, BlockSize(table.size.row_bytes, table.size.fixed_bytes * count), whole=True
-                )
-                for table, count in zip(self._catalog.tables, self._shards.present.tolist(), strict=True)
-                if count
-            ]
+            rules = self._whole_tables(config)
         return Rule(rules, target, victims=config.victims, weights=self._weights)
 
+    def _whole_tables(self, config: Config) -> list[TableRule]:
+        return [
+            table.rule(config, BlockSize(table.size.row_bytes, table.size.fixed_bytes * count), whole=True)
+            for table, count in zip(self._catalog.tables, self._shards.present.tolist(), strict=True)
+            if count
+        ]
+
+    def table_slip(self, config: Config) -> str:
+        """What is wrong with the sections on tables, in the config in force or in one that is to replace it."""
+        ids = {name: self._in_all(count) for name, count in self.totals().items()}
+        return table_slip(
+            self._whole_tables, ids, self.target if self.is_known else None, config, self.config
+        )
+
     def _slip(self) -> str:
-        # Ranks call one by one, and each alone may look innocent. Take those not yet seen to be like the others.
-        seen = max(1, len(self._roster.workers))
-        whole = seen + self._roster.missing
         guarded = self.is_known and self.target != self._forced_target
-        if guarded and (slip := target_slip(self.target, self._roster.held * whole // seen)):
+        if guarded and (slip := target_slip(self.target, self._in_all(self._roster.held))):
             return slip
-        ids = {name: count * whole // seen for name, count in self.totals().items()}
-        return count_slip(self._catalog.tables, ids, self.config)
+        return self.table_slip(self.config) if self.config.tables else ""
+
+    def _in_all(self, held: int) -> int:
+        """Ranks call one by one, and each alone may look innocent. Take those not yet seen to be like the others."""
+        seen = max(1, len(self._roster.workers))
+        return held * (seen + self._roster.missing) // seen

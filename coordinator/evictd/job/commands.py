@@ -18,7 +18,7 @@ from evictd.job.journal import Journal
 from evictd.job.roster import Roster, Worker
 from evictd.job.shards import NOBODY, Mask, Shards, widened
 from evictd.job.streams import Streams
-from evictd_core.division import Counts, divide_by_cutoff, divide_keep
+from evictd_core.division import Counts, divide_by_cutoff, divide_evenly_first, divide_keep
 from evictd_core.rule import Reason
 from evictd_core.units import LARGEST
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -39,6 +39,8 @@ class Order(NamedTuple):
     keep: int
     shards: Index
     limits: Counts
+    is_whole: bool = False
+    """Whether every shard got its part anew, so that what they hold afterwards is in proportion again."""
 
 
 class Proviso(NamedTuple):
@@ -85,6 +87,8 @@ class Commands:
         """Until it has trimmed as asked, the fraction of the table's keep limit that it was given; else 0."""
         self._retry_at = np.zeros(shape, np.float64)
         """When a shard that did not trim as asked may be asked again."""
+        self._trimmed, self._uneven = np.zeros((2, 1, 0), np.bool_)
+        """By table: whether a shard may have been trimmed, and whether another has arrived with rows since."""
         self._open: dict[int, _Open] = {}
         self._sent_id: dict[Worker, int] = {}
         self._unsent: set[Worker] = set()
@@ -98,11 +102,18 @@ class Commands:
         )
         self._owed_part = widened(self._owed_part, table_count)
         self._retry_at = widened(self._retry_at, table_count)
+        self._trimmed, self._uneven = widened(self._trimmed, table_count), widened(self._uneven, table_count)
 
     def join(self, worker: Worker) -> None:
         self._sent_id[worker] = 0
         if self._open:
             self._unsent.add(worker)
+
+    def note_arrival(self, worker: Worker, ids: Counts, *, was_ruled: bool) -> None:
+        """A process that this daemon has not seen brings these rows. One that `was_ruled` has met an earlier one."""
+        columns = worker.assignment.cells[1]
+        self._trimmed[0, columns] |= was_ruled
+        self._uneven[0, columns] |= self._trimmed[0, columns] & (ids > 0)
 
     def leave(self, worker: Worker, emptied: Mask, now: float) -> None:
         """Give up on the shards that lost their last holder."""
@@ -180,22 +191,25 @@ class Commands:
         """Divide a keep limit among shards: by a common score cut-off if all have sent scores, or by what they hold.
 
         A shard that still owes an eviction keeps the part that it was given then. Otherwise each new
-        round would squeeze the others further to make up for it, until they were empty.
+        round would squeeze the others further to make up for it, until they were empty. For the same reason,
+        what shards hold is no guide once one has arrived with rows that missed a round: then each has an even part.
         """
-        at = shards, table.column
+        at, uneven = (shards, table.column), self._uneven[0, table.column]
         ids, owed_part = self._shards.ids[at], self._owed_part[at]
+        split = divide_evenly_first if uneven else divide_keep
         if (owing := owed_part > 0).any():
-            limits = np.minimum(ids, np.rint(owed_part * keep).astype(np.int64))
-            limits[~owing] = divide_keep(max(0, keep - int(limits[owing].sum())), ids[~owing])
+            parts = np.minimum(owed_part, 1 / len(shards)) if uneven else owed_part
+            limits = np.minimum(ids, np.rint(parts * keep).astype(np.int64))
+            limits[~owing] = split(max(0, keep - int(limits[owing].sum())), ids[~owing])
             asked = self.ready(at, now) & (limits < ids)
             return Order(table, keep, shards[asked], limits[asked])
         scores = self._shards.scores.get(table.column)
-        if scores is None or np.isnan(scores[shards[ids > 0], 0]).any():
-            limits = divide_keep(keep, ids)
+        if uneven or scores is None or np.isnan(scores[shards[ids > 0], 0]).any():
+            limits = split(keep, ids)
         else:
             limits = divide_by_cutoff(keep, ids, scores[shards])
         over = limits < ids
-        return Order(table, keep, shards[over], limits[over])
+        return Order(table, keep, shards[over], limits[over], is_whole=True)
 
     def decide(
         self,
@@ -211,7 +225,7 @@ class Commands:
         if not orders:
             return False
         decision.time = self._journal.epoch + now
-        for table, keep, shards, limits in orders:
+        for table, keep, shards, limits, _ in orders:
             victim = decision.victims[table.name]
             victim.keep, victim.asked = keep, int((self._shards.ids[shards, table.column] - limits).sum())
         decision.state = "dry_run" if dry_run else "observed" if self._observe else "pending"
@@ -221,8 +235,11 @@ class Commands:
             waiting = sum(len(order.shards) for order in orders)
             record = self._journal.opened(decision)
             self._open[decision.id] = _Open(record, now, waiting, proviso)
-            for table, keep, shards, limits in orders:
+            for table, keep, shards, limits, is_whole in orders:
                 at = shards, table.column
+                self._trimmed[0, table.column] = True
+                if is_whole:
+                    self._uneven[0, table.column] = False
                 self._command_id[at], self._asked[at] = decision.id, limits
                 self._owed_part[at] = np.maximum(limits / max(1, keep), np.finfo(np.float64).tiny)
             self._tell(((order.table, order.shards) for order in orders), decision.id)
@@ -355,7 +372,7 @@ class Commands:
         for decision in decisions.values():
             decision.reasons.append(Reason.LOCAL)
             decision.time, decision.error = self._journal.epoch + now, eviction.error[:500]
-            decision.cause = f"rank {worker.rank} was full, and made room for new IDs"
+            decision.cause = f"rank {worker.rank} made room by itself"
             decision.state = "failed" if eviction.error else "done"
             self._journal.decided(decision)
 

@@ -3,11 +3,14 @@
 Eviction cannot be undone, and a setting that would leave under 1% of what is held is most likely a slip.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from evictd.config import Config
-from evictd.job.catalog import JobTable
-from evictd_core.units import format_size
+from evictd_core.rule import Rule, TableRule
+from evictd_core.units import LARGEST, format_size
+
+TablesUnder = Callable[[Config], list[TableRule]]
 
 _WIPE = 100
 
@@ -20,21 +23,46 @@ def target_slip(target: int, held: int) -> str:
     return f"{problem}; if no unit is missing, use set-target --force"
 
 
-def count_slip(tables: Iterable[JobTable], ids: Mapping[str, int], config: Config) -> str:
-    """The same for the config's counts. One that is near what the trainers declare is no slip."""
-    if not config.tables or config.split == "adaptive":  # there, counts are only weights
+def table_slip(
+    tables_under: TablesUnder, ids: Mapping[str, int], target: int | None, config: Config, earlier: Config
+) -> str:
+    """The same for the config's sections on tables. One may wipe its own table, or take another's share.
+
+    It is no slip if the table would be left little more by the `earlier` config and by what the trainers declare.
+    """
+    kept = _kept(tables_under(config), ids, target, config)
+    if not (wiped := [name for name, rows in kept.items() if rows * _WIPE < ids[name]]):
         return ""
-    for table in tables:
-        configured, declared = config.table(table.name), table.definition
-        count = configured and (configured.keep_count or configured.trigger_count)
-        if not (configured and count and declared.evictable):
-            continue
-        count *= declared.shards if configured.counts_per_rank or config.scope == "rank" else 1
-        expected = declared.keep_count or declared.trigger_count or ids[table.name]
-        expected *= declared.shards if declared.counts_per_rank or config.scope == "rank" else 1
-        if count * _WIPE < min(expected, ids[table.name]):
+    bare = replace(config, tables={})
+    tables = tables_under(bare)
+    # A section that names no table may have been meant to override what the trainers declare.
+    is_stray = sum(config.table(table.name) is not None for table in tables) < len(config.tables)
+    others = []
+    if is_declared := all(table.trigger_count for table in tables if table.evictable):
+        others.append(_kept(tables, ids, target, bare))
+    if is_stray or not is_declared:
+        others.append(
+            _kept([replace(t, trigger_count=None, keep_count=None) for t in tables], ids, target, bare)
+        )
+    if earlier is not config:
+        others.append(_kept(tables_under(earlier), ids, target, earlier))
+    for name in wiped:
+        if any(kept[name] * _WIPE < other[name] for other in others):
             problem = (
-                f"a count of {count:,} is under 1% of the {ids[table.name]:,} IDs of table {table.name!r}"
+                f"table {name!r} would keep {kept[name]:,} IDs, under 1% of the {ids[name]:,} that it holds"
             )
-            return f"{problem}; if no digits are missing, trim it with `evictd evict --keep` first"
+            cure = "if they are right, trim it with `evictd evict --keep` first"
+            return f"{problem}; check the names and figures in the config's [tables], and {cure}"
     return ""
+
+
+def _kept(
+    tables: list[TableRule], ids: Mapping[str, int], target: int | None, config: Config
+) -> dict[str, int]:
+    """The IDs that each evictable table would be trimmed to."""
+    if config.split == "adaptive":  # counts only give the starting split, which leaves tables what they hold
+        caps = {t.name: (own := config.table(t.name)) and own.max_share for t in tables if t.evictable}
+        return {t.name: (caps[t.name] or LARGEST) // max(1, t.row_bytes) for t in tables if t.evictable}
+    rule = Rule(tables, target)
+    shares = rule.shares(ids)
+    return {t.name: rule.keep_limit(t, shares[t.name]) or LARGEST for t in tables if t.evictable}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from evictd.config import Config
 from evictd.job.catalog import check_thresholds, declarations_in
 from evictd.job.checks import RateLimit, check_hello, check_report
-from evictd.job.guards import count_slip, target_slip
+from evictd.job.guards import target_slip
 from evictd.job.job import Job
 from evictd.job.journal import Journal, Log
 from evictd.job.refusals import Code, Refusal, conflict, malformed
@@ -114,11 +114,10 @@ class CoordinatorMachine:
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError, and changes nothing, if the config does not fit the tables that are running."""
-        tables, ids = self.job.catalog.tables, self.job.budget.totals()
-        check_thresholds(tables, config)
+        check_thresholds(self.job.catalog.tables, config)
         if config.memory_target not in ("auto", self.config.memory_target):
             self.check_target(int(config.memory_target))
-        if (slip := count_slip(tables, ids, config)) not in ("", count_slip(tables, ids, self.config)):
+        if (slip := self.job.budget.table_slip(config)) not in ("", self.job.budget.table_slip(self.config)):
             raise InputError(slip)
         self.config = config
         self.job.configure(config, self.overrides)

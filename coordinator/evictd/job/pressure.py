@@ -32,6 +32,8 @@ CUT_MARGIN = 0.1
 """A cut frees this fraction of the rows beyond its shortfall, so that the next one is not due at once."""
 _NEAR = 0.15
 """The part of a host's memory before a shortage in which growth is held against a table."""
+_FLICKER = 0.25
+"""Of `min_free`."""
 
 
 class State(StrEnum):
@@ -49,6 +51,7 @@ class _Episode:
     floors: dict[Worker, Counts] = field(default_factory=dict)
     cuts: list[int] = field(default_factory=list)
     """The IDs of its latest decisions."""
+    has_cut: bool = False
     resting_until: float = 0.0
     since: float = 0.0
     """When it came into its present state."""
@@ -70,7 +73,14 @@ class Pressure:
         return episode.state if episode else State.FINE
 
     def stops_growth(self, host: Host) -> bool:
-        return host in self._episodes and self._episodes[host].state in (State.WAITING, State.INCURABLE)
+        """Tables that live at their host's limit grow back to it after each cut, and cross it by a hair.
+
+        What else the host holds flickers by more than that, so they grow on until the shortfall is clearly theirs.
+        """
+        state = self.state(host)
+        if state is State.WAITING:
+            return not (self._episodes[host].has_cut and host.shortfall < _FLICKER * host.min_free)
+        return state is State.INCURABLE
 
     def is_stuck(self, host: Host, now: float) -> bool:
         """Whether a host that stops growth does so for longer than any dip, so that its trainers should be told."""
@@ -140,7 +150,7 @@ class Pressure:
             return State.WAITING
         if limits := self._plan_cut(host, episode, shortfall, now):
             self._cut(host, episode, limits, now)
-            self._levels[host] = limits
+            self._levels[host], episode.has_cut = limits, True
             return State.CUTTING
         return State.INCURABLE
 

@@ -82,7 +82,8 @@ class Allowance:
         self._pledged = 0
         """Beside copies, whose room is set aside, the other tables too keep for one step the room that they made."""
         self._unbounded: set[Pool] = set()
-        self.demand = 0
+        self.demand = self._rare = 0
+        """The charged bytes that a step asks for, and that one does now and then."""
         self.shortfall = 0
         """The charged bytes that were turned away in the last step."""
         self._turned_away = self._step = self._full_until = self._short_until = self._recycling_until = 0
@@ -131,7 +132,7 @@ class Allowance:
         """Whether it has lately run out of room, or is down to its last steps in the gap above the target."""
         if self._step < self._short_until:
             return True
-        return self.granted - self.held < min(2 * self.demand, self.held // 10)
+        return self.granted - self.held < max(min(2 * self.demand, self.held // 10), 2 * self._rare)
 
     def grant(self, allowance: int) -> None:
         if allowance > self.granted and self._step >= self._recycling_until:
@@ -189,17 +190,27 @@ class Allowance:
 
     def end_step(self, ids: Sequence[int]) -> None:
         """Take stock, and release the room that the copies did not use."""
-        demand = 0.0
+        demand, is_burst = 0.0, False
         for pool in self.pools:
+            # Copies must see the same bursts, so they look at every step.
+            is_burst = is_burst or bool(pool.ranks) or pool.wanted > 2 * pool.demand
             # Demand rises at once and fades slowly: room is better kept a little too long than found too late.
             pool.demand = max(float(pool.wanted / pool.rate), 0.8 * pool.demand)
             demand += pool.demand
             pool.wanted = pool.room = pool.reserved = pool.expected = pool.planned = pool.made = 0
-        self.demand, self._reserved, self._pledged, self._made = int(demand), 0, 0, 0
+        self._reserved, self._pledged, self._made = 0, 0, 0
         self.shortfall, self._turned_away = self._turned_away, 0
         self._step += 1
         self._demand.end_step()
+        if is_burst:
+            self._demand.look_back()
+        if is_burst or (self._rare and self._step % WINDOW == 0):
+            self._note_rare()
+        self.demand = max(int(demand), self._rare)
         self.recount(ids)
+
+    def _note_rare(self) -> None:
+        self._rare = int(self._new_row_sizes @ self._demand.rare())
 
     def expect(self) -> None:
         """Work out what each pool may want in the next step. Call it at the end of one, while the worker is full."""
@@ -207,6 +218,7 @@ class Allowance:
         sizes = affordable(ids, self._demand.expected(ids)) * self._evictable * self._new_row_sizes
         for pool in self.pools:
             pool.expected = int(sizes[pool.tables].sum()) + pool.rounding
+        self._note_rare()
 
     def plan_room(self, commanded: Mapping[int, int], *, binding: bool) -> dict[int, int]:
         """The rows that tables should keep, once they have been trimmed as `commanded`, for the next step to fit.

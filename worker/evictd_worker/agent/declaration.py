@@ -71,19 +71,23 @@ class Declaration:
             ),
         )
 
-    def own_rule(self) -> Rule:
-        """The ID triggers alone, cut to this rank's part. It serves until a coordinator is reached."""
-        rules = []
-        for tbe, specs in self.tbes.items():
-            for spec in specs:
-                if spec.trigger_count and spec.evictable:
-                    shards = spec.placement.shards if spec.placement else self.world_size
-                    shards = 1 if spec.counts_per_rank else shards
-                    trigger, keep = (
-                        -(-spec.trigger_count // shards),
-                        spec.keep_count and -(-spec.keep_count // shards),
-                    )
-                    rules.append(TableRule(name=spec.name, tbe=tbe, trigger_count=trigger, keep_count=keep))
+    def own_rule(self, restored: Sequence[int]) -> Rule:
+        """The ID triggers alone, cut to this rank's part. It serves until a coordinator is reached.
+
+        A table that `restored` far more rows than its count must have had it overridden in the config, and keeps them.
+        """
+        rules, tbes = [], (tbe for tbe, specs in self.tbes.items() for _ in specs)
+        for tbe, spec, held in zip(tbes, self.specs, restored, strict=True):
+            if spec.trigger_count and spec.evictable:
+                shards = spec.placement.shards if spec.placement else self.world_size
+                shards = 1 if spec.counts_per_rank else shards
+                trigger, keep = (
+                    -(-spec.trigger_count // shards),
+                    spec.keep_count and -(-spec.keep_count // shards),
+                )
+                if held > 2 * trigger:
+                    trigger, keep = held + held // 9, held
+                rules.append(TableRule(name=spec.name, tbe=tbe, trigger_count=trigger, keep_count=keep))
         return Rule(rules, None)
 
     def own_parts(self, limit: int, ids: Sequence[int]) -> list[int]:

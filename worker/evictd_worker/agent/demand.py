@@ -1,7 +1,7 @@
 """The new IDs that each table has lately asked for.
 
 Only a full worker reads this, so a step merely keeps what was asked, and the sums are made on the first read.
-Copies of a table ask alike, and so expect alike.
+Copies of a table ask alike, and so expect alike if they all `look_back` at every step.
 """
 
 from collections import deque
@@ -13,6 +13,9 @@ from evictd_core.division import Counts
 
 WINDOW = 64
 """The steps that count as lately."""
+LONGEST_GAP = 1024
+"""A burst that comes again within so many steps is a habit."""
+_BURSTS = 8
 _MOST_CALLS = 32
 
 Asks = list[Mapping[str, int]]
@@ -24,8 +27,9 @@ class Demand:
         self._this_step: Asks = []
         self._unread: deque[Asks] = deque(maxlen=WINDOW)
         self._steps = np.zeros((WINDOW, len(names)), np.int64)
-        self._newest = 0
+        self._newest = self._step = 0
         self._unpaid, self._twice, self._once = np.zeros((3, len(names)), np.int64)
+        self._bursts = _Bursts(len(names))
 
     def note(self, wanted: Mapping[str, int]) -> None:
         if len(self._this_step) >= _MOST_CALLS:
@@ -35,6 +39,7 @@ class Demand:
     def end_step(self) -> None:
         self._unread.append(self._this_step)
         self._this_step = []
+        self._step += 1
 
     def so_far(self) -> Counts:
         """In the step under way."""
@@ -42,19 +47,24 @@ class Demand:
 
     def last(self) -> Counts:
         """In the last finished step."""
-        self._catch_up()
+        self.look_back()
         last: Counts = self._steps[self._newest]
         return last
 
     def expected(self, ids: Counts) -> Counts:
         """The room that a step may want: a little over the most that was asked twice. One burst is no habit."""
-        self._catch_up()
-        expected: Counts = np.maximum(self._twice + self._twice // 8, np.minimum(self._once, ids // 64 + 1))
+        self.look_back()
+        twice = np.maximum(self._twice, self.rare())
+        expected: Counts = np.maximum(twice + twice // 8, np.minimum(self._once, ids // 64 + 1))
         return expected
+
+    def rare(self) -> Counts:
+        """What each table asks for only now and then, as of the last `look_back`."""
+        return self._bursts.due(self._step)
 
     def unpaid(self) -> Counts:
         """What each table has asked for lately, and since it last made room."""
-        self._catch_up()
+        self.look_back()
         unpaid: Counts = self._unpaid
         return unpaid
 
@@ -68,12 +78,45 @@ class Demand:
             counts[tables] += np.fromiter(wanted.values(), np.int64, len(wanted))
         return counts
 
-    def _catch_up(self) -> None:
+    def look_back(self) -> None:
+        """Read the steps since the last call. Only the newest is examined for a burst."""
         if not self._unread:
             return
+        several = len(self._unread) > 1
         while self._unread:
+            asked = self.by_number(self._unread.popleft())
+            if not self._unread:
+                usual = self._largest_two()[0] if several else self._twice
+                self._bursts.note(asked * (asked > 2 * usual), self._step)
             self._newest = (self._newest + 1) % WINDOW
-            self._steps[self._newest] = self.by_number(self._unread.popleft())
-            self._unpaid += self._steps[self._newest]
+            self._steps[self._newest] = asked
+            self._unpaid += asked
         self._unpaid = np.minimum(self._unpaid, self._steps.sum(axis=0))
-        self._twice, self._once = np.partition(self._steps, WINDOW - 2, axis=0)[-2:]
+        self._twice, self._once = self._largest_two()
+
+    def _largest_two(self) -> Counts:
+        return np.partition(self._steps, WINDOW - 2, axis=0)[-2:]
+
+
+class _Bursts:
+    """Asks that stand out from a table's recent ones. One that comes again is due for twice as long as it took."""
+
+    def __init__(self, tables: int) -> None:
+        self._sizes, self._steps = np.zeros((2, _BURSTS, tables), np.int64)
+        self._habit, self._until = np.zeros((2, tables), np.int64)
+
+    def note(self, asked: Counts, step: int) -> None:
+        if not len(at := np.flatnonzero(asked)):
+            return
+        sizes, steps, habit = self._sizes[:, at], self._steps[:, at], self.due(step)[at]
+        earlier = sizes * (step - steps <= LONGEST_GAP)
+        twice = np.minimum(asked[at], earlier.max(axis=0))
+        gap = step - (steps * (2 * earlier >= twice)).max(axis=0)
+        self._habit[at] = np.maximum(twice, habit)
+        self._until[at] = np.maximum(self._until[at], (step + 2 * gap) * (2 * twice > habit))
+        self._sizes[1:, at], self._steps[1:, at] = sizes[:-1], steps[:-1]
+        self._sizes[0, at], self._steps[0, at] = asked[at], step
+
+    def due(self, step: int) -> Counts:
+        due: Counts = self._habit * (step <= self._until)
+        return due

@@ -59,7 +59,7 @@ class WorkerMachine:
         """Whether any coordinator has ever answered with an allowance."""
         self._names = [spec.name for spec in declaration.specs]
         self._has_copies = any(pool.ranks for pool in self.allowance.pools)
-        self._own_rule = declaration.own_rule()
+        self._own_rule = declaration.own_rule(ids)
         self._evictions = Evictions()
         self._ids = list(ids)
         self._evicting = False
