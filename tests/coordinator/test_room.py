@@ -236,10 +236,12 @@ def test_a_rank_keeps_its_part_of_a_lowered_target_whatever_another_does(away, d
     assert turned_away(here) < 0.01
 
 
-def test_a_table_that_cannot_be_evicted_is_not_paid_for_by_one_under_its_part():
+@pytest.mark.parametrize("new_ids", [lambda: 10, lambda: random.randint(0, 300)], ids=["steady", "at random"])
+def test_a_table_that_cannot_be_evicted_is_not_paid_for_by_one_under_its_part(new_ids):
+    random.seed(0)
     rig = Rig(TARGET)
     trainer = rig.join(0, {"tbe": [spec("t"), spec("vocabulary", evictable=False)]}, {"t": 5000})
     trainer.disconnect()
     for _ in range(600):
-        trainer.step(t=10, vocabulary=100)
+        trainer.step(t=new_ids(), vocabulary=100)
     assert trainer.ids["t"] >= 5000

@@ -89,6 +89,8 @@ class Floor:
     def daemon_started(self):
         self._debts.clear()
         self._readings.clear()
+
+    def job_started(self):
         self._met.clear()
         self._upset.clear()
 

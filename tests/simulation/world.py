@@ -187,6 +187,8 @@ class Daemon(Process):
         self.world.note("daemon:", event, fields)
         if event == "decision":
             self._decisions.append(fields)
+        elif event == "job_started":
+            self.world.tell("job_started")
         elif event in NOTABLE:
             self.world.seen[event] += 1
 

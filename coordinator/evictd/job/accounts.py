@@ -80,6 +80,8 @@ class Account:
         if self.needs or report.step != self._step:
             self.needed, self._step = self.needs, report.step
         is_current, held, began_recycling = report.grant_serial == self._serial, self.worker.held, False
+        if is_current and 0 < report.allowance_bytes < (self.granted or 0):
+            self.granted = report.allowance_bytes  # the room that it freed was not its to keep after all
         if evictions := report.evictions:
             by_itself = any(eviction.command_id == 0 for eviction in evictions)
             began_recycling, self.recycling = by_itself and not self.recycling, by_itself

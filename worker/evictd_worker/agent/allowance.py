@@ -164,6 +164,7 @@ class Allowance:
         spent = asked = int(new @ costs)
         if asked > room or (asked and self._step < pool.full_until):
             new = np.minimum(new, ration(room, costs, self._claims(pool, new, room)))
+            new = self._spare_recycled_room(pool, new, room)
             if (spent := int(new @ costs)) < asked:
                 self._turned_away += -(-(asked - spent) // pool.rate)
                 self._note_full(pool)
@@ -184,6 +185,16 @@ class Allowance:
         to_come = (expected - so_far) * (self._demand.last() > 0) * (self._step < pool.full_until)
         claims = np.where(new > 0, new, to_come[pool.tables])
         return [*(np.minimum(claims, (tier - so_far)[pool.tables]) for tier in tiers), new]
+
+    def _spare_recycled_room(self, pool: Pool, new: Counts, room: int) -> Counts:
+        """Room that an unevictable table takes never comes back, so it leaves what the others would pay for again."""
+        evictable, costs = self._evictable[pool.tables], self.costs[pool.tables]
+        if evictable.all() or self._step >= pool.full_until:
+            return new
+        ids = np.array(self._ids, np.int64)
+        usual = affordable(ids + self._made, self._demand.expected(ids)) - self._demand.so_far()
+        left = room - int((np.maximum(new, usual[pool.tables]) * evictable) @ costs)
+        return np.where(evictable, new, ration(max(0, left), costs, [new * ~evictable]))
 
     def _note_full(self, pool: Pool) -> None:
         pool.full_until = self._full_until = self._short_until = self._step + WINDOW
