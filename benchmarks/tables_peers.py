@@ -2,7 +2,7 @@
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
@@ -48,4 +48,5 @@ def static_tbe(tables, rows, dim, lr):
         [(rows, dim, EmbeddingLocation.HOST, ComputeDevice.CPU)] * tables,
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=lr,
+        bounds_check_mode=BoundsCheckMode.NONE,
     )

@@ -155,13 +155,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a machine that is busy")
+    parser.add_argument("--only", choices=["one-table", "many-tables"])
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
     for threads in options.threads:
         torch.set_num_threads(threads)
         heading(f"{threads} thread{'s' * (threads > 1)}")
-        one_table(clock)
-        for shape in SHAPES:
+        if options.only != "many-tables":
+            one_table(clock)
+        for shape in SHAPES if options.only != "one-table" else ():
             many_tables(clock, *shape)
 
 

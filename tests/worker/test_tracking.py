@@ -119,6 +119,17 @@ def test_the_sample_follows_the_rows_and_never_outgrows_what_is_charged_for_it()
     assert tbe.miss_curves() == {}
 
 
+def test_a_tbe_that_stops_tracking_has_no_curves_and_the_same_rows():
+    batches = zipf(0, 20, 10_000)
+    tracked, untracked = run(batches, 500, "blend"), run([], 500, "blend")
+    untracked.stop_tracking()
+    for ids in batches:
+        untracked.observe({"t": torch.from_numpy(ids)})
+        untracked.evict({"t": 500})
+    assert (list(tracked.miss_curves()), untracked.miss_curves()) == (["t"], {})
+    assert torch.equal(tracked.ids("t"), untracked.ids("t"))
+
+
 def test_score_quantiles_are_those_of_the_rows():
     tbe = DynamicTBE("tbe", [Table("t", 1, policy="score"), Table("norms", 1, policy="l2")])
     ids = torch.arange(1000)

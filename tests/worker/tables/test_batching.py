@@ -122,6 +122,18 @@ def test_an_agents_step_makes_a_fixed_number_of_calls(placement):
     assert few["DynamicTBE.miss_curves"] == 1
 
 
+def test_the_agent_believes_a_subclass_that_counts_for_itself():
+    class Doubled(DynamicTBE):
+        def counts(self):
+            return {name: 2 * count for name, count in super().counts().items()}
+
+    tbes = [DynamicTBE("plain", [Table("a", 1), Table("b", 1)]), Doubled("doubled", [Table("c", 1)])]
+    stores = Stores(tbes)
+    tbes[0].observe({"b": torch.arange(3)})
+    tbes[1].observe({"c": torch.arange(2)})
+    assert stores.counts() == [0, 3, 4]
+
+
 @pytest.mark.parametrize("whole", [True, False])
 def test_threads_share_the_work_across_tables_and_within_them(whole, monkeypatch):
     monkeypatch.setattr(threads, "_openmp_parallel", None)

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement, TableSpec, TableStats
@@ -41,18 +42,13 @@ class Stores:
         order = list(self.tbes)
         self._stores.sort(key=lambda entry: order.index(entry[0].name))
         self._meter = Meter(self._stores)
+        self._counters = [_counter(store, names) for store, names in self._stores]
+        self._evicting = [(store, names) for store, names in self._stores if isinstance(store, EvictingStore)]
 
     def counts(self) -> list[int]:
         ids: list[int] = []
-        for store, names in self._stores:
-            counts = store.counts()
-            try:
-                # Most stores give their tables in order, which spares looking each one up.
-                own = list(counts.values()) if list(counts) == names else [counts[name] for name in names]
-                ids += array("Q", own).tolist()  # it takes nothing but integers of 0 or more
-            except (KeyError, TypeError, OverflowError):
-                problem = f"must count each of {names} in integers of 0 or more, not {counts}"
-                raise InputError(f"TBE {store.name!r} {problem}") from None
+        for count in self._counters:
+            ids += count()
         return ids
 
     def stats(self) -> Mapping[str, TableStats]:
@@ -69,9 +65,8 @@ class Stores:
     def evict(self, keep: Mapping[str, int]) -> tuple[list[int], str]:
         """A store that raises is reported to the coordinator, and training goes on."""
         failure = ""
-        for store, names in self._stores:
-            own = {name: keep[name] for name in names if name in keep}
-            if own and isinstance(store, EvictingStore):
+        for store, names in self._evicting:
+            if own := {name: keep[name] for name in names if name in keep}:
                 try:
                     store.evict(own)
                 except Exception as error:
@@ -124,3 +119,22 @@ class Stores:
                 with lock:
                     step.close()
                 raise
+
+
+def _counter(store: Store, names: list[str]) -> Callable[[], list[int]]:
+    """evictd's own tables need no names and no checks, unless a subclass or a wrapper has its own idea of them."""
+    owner = next((kind for kind in type(store).__mro__ if "counts" in vars(kind)), object)
+    if "counts_in_order" in vars(owner) and "counts" not in vars(store) and list(store.counts()) == names:
+        return partial(vars(owner)["counts_in_order"], store)
+    return partial(_checked_counts, store, names)
+
+
+def _checked_counts(store: Store, names: list[str]) -> list[int]:
+    counts = store.counts()
+    try:
+        # Most stores give their tables in order, which spares looking each one up.
+        own = list(counts.values()) if list(counts) == names else [counts[name] for name in names]
+        return array("Q", own).tolist()  # it takes nothing but integers of 0 or more
+    except (KeyError, TypeError, OverflowError):
+        problem = f"must count each of {names} in integers of 0 or more, not {counts}"
+        raise InputError(f"TBE {store.name!r} {problem}") from None

@@ -9,7 +9,7 @@ import math
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from operator import index
+from operator import index, sub
 from typing import NamedTuple, TypeVar
 
 from evictd_core.summaries import MAX_BANDS, MAX_EVENTS, MissCurve, are_sound_scores, is_sound_curve
@@ -147,9 +147,10 @@ class Stats:
         before, self._sent[name] = self._sent.get(name, _NO_TOTALS), now
         if now == before:
             return _NO_TOTALS
-        # Totals that fell, as when a table was replaced, count as no change.
-        rises = [new - old if new > old else 0 for new, old in zip(now, before, strict=True)]
-        if max(rises[: len(_EVENTS)] + rises[len(_EVENTS) + 1 :]) > MAX_EVENTS:
+        rises = list(map(sub, now, before))
+        if min(rises) < 0:  # Totals that fell, as when a table was replaced, count as no change.
+            rises = [max(rise, 0) for rise in rises]
+        if sum(rises) > MAX_EVENTS and max(rises[: len(_EVENTS)] + rises[len(_EVENTS) + 1 :]) > MAX_EVENTS:
             self._drop(f"the totals of table {name!a}: one rose by more than {MAX_EVENTS:,}")
             return None
         return rises

@@ -94,6 +94,12 @@ class TableGroup(nn.Module):
         with self._guard.lock:
             return dict(zip(self._tables, self._store.counts.tolist(), strict=True))
 
+    def counts_in_order(self) -> list[int]:
+        """The same without names, in the order of the tables."""
+        with self._guard.lock:
+            counts: list[int] = self._store.counts.tolist()
+            return counts
+
     def extra_repr(self) -> str:
         tables = (f"{name!r}: {rows} × {self._tables[name].dim}" for name, rows in self.counts().items())
         return f"{self.name!r}, {{{', '.join(tables)}}}"

@@ -26,7 +26,7 @@ from evictd_worker.tables.native.jit import Array, Flags, Floats, Ints
 from evictd_worker.tables.native.parts import Parts, indices_of, sizes_of, where
 from evictd_worker.tables.native.threads import ID_WORK
 from evictd_worker.tables.optimizers import Hyperparameters, Method, RowGradients, state_width
-from evictd_worker.tables.storage import ABSENT, RowStore, Selection
+from evictd_worker.tables.storage import ABSENT, RowStore
 from evictd_worker.tables.totals import Totals
 
 SumOverBlocks = Callable[[dict[str, Array]], None]
@@ -43,6 +43,7 @@ class Lifecycle:
         self.policies, self._pins = Policies(tables, store, self.steps), Pins(tables, store)
         self.ghosts, self.totals = Ghosts(len(tables)), Totals(len(tables))
         self.tracker = Tracker(store, self.policies.formulas)
+        self.tracking = True
         self._in_flight: WeakSet[Batch] = WeakSet()
 
         self.names = np.array([table.name for table in tables], object)
@@ -73,7 +74,8 @@ class Lifecycle:
             new = new.where(self.ration(new.parts, new.ids, new.counts, allowed))
         if len(new.ids):
             self._admit(batch, new)
-        self.tracker.note(batch)
+        if self.tracking:
+            self.tracker.note(batch)
         return batch
 
     def ration(self, parts: Parts, ids: Ints, merits: Array, allowed: Ints) -> Flags:
@@ -158,14 +160,16 @@ class Lifecycle:
             keep = np.maximum(keep, sizes_of(self._pins.rows(tables)[0]))
         freed: Ints = np.maximum(self.store.counts[tables] - keep, 0) * self._evictable[tables]
         if len(losing := freed.nonzero()[0]):
-            self._remove(self._victims(tables[losing], freed[losing], sum_over_blocks))
+            self._remove(*self._victims(tables[losing], freed[losing], sum_over_blocks))
         return freed
 
     def clear(self, table: int) -> None:
         self.store.clear(table)
         self._follow_rows(np.array([table]))
 
-    def _victims(self, tables: Ints, counts: Ints, sum_over_blocks: SumOverBlocks | None) -> Selection:
+    def _victims(
+        self, tables: Ints, counts: Ints, sum_over_blocks: SumOverBlocks | None
+    ) -> tuple[Parts, Ints]:
         parts, count = self.store.all_rows(tables)
         values = self.policies.worth(parts, count)
         if len(by_norm := parts[self.policies.formulas[tables] == BY_NORM]):
@@ -175,9 +179,9 @@ class Lifecycle:
         if self._pins:
             values[self._pinned_items(parts)] = np.inf
         parts, rows, values = selection.shortlist(parts, values, counts)
-        listed = self.store.select(parts, rows)
-        parts, indices = where(parts, selection.lowest(parts, values, listed.ids, counts))
-        return self.store.select(parts, rows.take(indices))
+        ids = self.store.select(parts, rows).ids
+        parts, indices = where(parts, selection.lowest(parts, values, ids, counts))
+        return parts, rows.take(indices)
 
     def _sum_norms(self, parts: Parts, values: Floats, sum_over_blocks: SumOverBlocks) -> None:
         """Blocks may keep their rows in different orders, so norms travel in the order of their IDs."""
@@ -196,9 +200,7 @@ class Lifecycle:
                 expired[self._pinned_items(everything)] = False
             parts, items = where(everything, expired)
             if len(items):
-                self._remove(
-                    self.store.select(parts, items - np.repeat(everything["start"], sizes_of(parts)))
-                )
+                self._remove(parts, items - np.repeat(everything["start"], sizes_of(parts)))
 
     def _pinned_items(self, everything: Parts) -> Ints:
         """Where the pinned rows are in parts from `all_rows`."""
@@ -206,9 +208,10 @@ class Lifecycle:
         rows += np.repeat(everything["start"], sizes_of(parts))
         return rows
 
-    def _remove(self, leaving: Selection) -> None:
-        parts, tables = leaving.parts, leaving.parts["table"]
+    def _remove(self, parts: Parts, rows: Ints) -> None:
+        tables = parts["table"]
         self.ghosts.fit(parts, self.store.counts[tables], -1)
+        leaving = self.store.select(parts, rows)
 
         def remember() -> None:
             self.ghosts.remember(parts, leaving.ids, leaving.scores)

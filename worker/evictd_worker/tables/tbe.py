@@ -105,6 +105,10 @@ class DynamicTBE(TableGroup):
         curves = instances(MissCurve, steps.tolist(), bands[:, 0].tolist(), bands[:, 1].tolist())
         return dict(zip(self._life.names[tables].tolist(), curves, strict=True))
 
+    def stop_tracking(self) -> None:
+        """Estimate no more miss curves. They serve only adaptive shares and advice."""
+        self._life.tracking = False
+
     def score_quantiles(self) -> dict[str, list[float]]:
         with self._access():
             tables, quantiles = self._life.policies.quantiles()

@@ -51,9 +51,11 @@ def replay(
     fixed_bytes, row_bytes = [spec.fixed_bytes for spec in specs], [spec.row_bytes for spec in specs]
     timeline, most_ids = Timeline(), [0] * len(specs)
     trims, evicted = dict.fromkeys(dims, 0), dict.fromkeys(dims, 0)
+    tables_of = {tbe: list(tbe.tables) for tbe in tbes}
     for batch in batches:
-        for tbe in tbes:
-            _observe(tbe, batch)
+        for tbe, tables in tables_of.items():
+            own = {name: batch[name] for name in tables if name in batch}
+            tbe.observe_request(forms.from_arrays(tbe.router, own))
         counts = job.stores.counts()
         timeline.add(dict(zip(names, map(add, fixed_bytes, map(mul, counts, row_bytes)), strict=True)))
         most_ids = list(map(max, most_ids, counts))
@@ -95,16 +97,12 @@ def replay(
 def replay_unlimited(batches: Iterable[Batch], dims: Mapping[str, int]) -> Unlimited:
     """The same lookups with no agent. Memory grows with the log's distinct IDs."""
     tbe = DynamicTBE(DEFAULT_TBE, [Table(name, dim) for name, dim in dims.items()])
+    tbe.stop_tracking()
     for batch in batches:
         tbe.observe_request(forms.from_arrays(tbe.router, batch))
     stats = tbe.stats().values()
     misses, lookups = sum(table.misses for table in stats), sum(table.lookups for table in stats)
     return Unlimited(peak_bytes=tbe.nbytes, miss_rate=misses / max(1, lookups))
-
-
-def _observe(tbe: DynamicTBE, batch: Batch) -> None:
-    own = {name: batch[name] for name in tbe.tables if name in batch}
-    tbe.observe_request(forms.from_arrays(tbe.router, own))
 
 
 def _config(settings: Config, memory_target: int, split: Split, trigger_counts: Mapping[str, int]) -> Config:
@@ -128,4 +126,8 @@ def _tbes(dims: Mapping[str, int], config: Config, policy: Policy, seed: int) ->
         configured = config.table(name) or TableConfig()
         table = Table(name, dim, policy=policy, evictable=configured.evictable)
         groups.setdefault(configured.tbe or DEFAULT_TBE, []).append(table)
-    return [DynamicTBE(name, tables, seed=seed) for name, tables in groups.items()]
+    tbes = [DynamicTBE(name, tables, seed=seed) for name, tables in groups.items()]
+    if config.split != "adaptive":  # Curves would only make advice, which a replay does not show.
+        for tbe in tbes:
+            tbe.stop_tracking()
+    return tbes

@@ -143,6 +143,8 @@ def _recall(parts: Parts, regions: Regions, used: Flags, ids: Ints, scores: Floa
         zero_bytes(address(scores, part.start), 4 * (part.stop - part.start))
         if not used[part.table]:
             continue
+        for i in range(part.start, min(part.start + AHEAD, part.stop)):  # In a small part, that is most.
+            prefetch(_bucket(first, buckets, mix64(elements(ids)[i])))
         for i in range(part.start, part.stop):
             prefetch(_bucket(first, buckets, mix64(later(elements(ids), i + AHEAD, part.stop))))
             wanted = mix64(elements(ids)[i]) | _PRESENT | _SCORE

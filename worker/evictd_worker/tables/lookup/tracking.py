@@ -156,15 +156,16 @@ def _note(
     ids, weights = elements(all_ids), elements(scratch)
     in_band = pointer(address(scratch, _FEWEST_WATCHES), np.int32)
     share = address(scratch, 2 * _FEWEST_WATCHES)
-    for part in parts:
+    for number in range(len(parts)):
+        part, coming = parts[number], parts[min(number + 1, len(parts) - 1)].table
         table, start, stop, size = part.table, part.start, part.stop, part.stop - part.start
         clocks[table].step += 1
         step, blend, records = clocks[table].step, formulas[table] == BLEND, records_of(handles[table])
         watches, slots = regions[table].address, regions[table].size // _WATCH_BYTES
         held = pointer(address(bands, 2 * table * MAX_BANDS), np.float32)
         hits = pointer(address(bands, (2 * table + 1) * MAX_BANDS), np.float32)
-        prefetch_span(watches, np.int64(_FEWEST_WATCHES * _WATCH_BYTES))
-        prefetch_span(address(bands, 2 * table * MAX_BANDS), np.int64(8 * MAX_BANDS))
+        prefetch_span(regions[coming].address, np.int64(_FEWEST_WATCHES * _WATCH_BYTES))
+        prefetch_span(address(bands, 2 * coming * MAX_BANDS), np.int64(8 * MAX_BANDS))
         for i in range(start, stop):
             hashed = np.uint64(ids[i]) * _GOLDEN
             watch = _watch(watches, spread(hashed, slots))

@@ -70,6 +70,8 @@ def pool(
             handle.block_bytes,
         )
         target, weight_bytes = targets[part.number] - stride * part.first, handle.state_offset
+        for i in range(edges[part.start], min(edges[part.start] + 2 * ROWS_AHEAD, last)):
+            prefetch_span(blocks + size * choose(found[i] == ABSENT, 0, found[i]), weight_bytes)
         for bag in range(part.start, part.stop):
             begin, end, total = edges[bag], edges[bag + 1], pointer(target + stride * bag, np.float32)
             share = np.float32(1) / np.float32(end - begin) if mean else np.float32(1)
@@ -117,6 +119,8 @@ def update(
             mix64(handle.rounding_salt ^ steps[part.table]),
         )
         end = part.first if part.start == part.first else ends[part.start - 1]
+        for i in range(part.start, min(part.start + ROWS_AHEAD, stop)):
+            prefetch_span(blocks + size * choose(found[i] == ABSENT, 0, found[i]), size)
         for i in range(part.start, stop):
             coming = later(found, i + ROWS_AHEAD, stop)
             prefetch_span(blocks + size * choose(coming == ABSENT, 0, coming), size)
