@@ -75,10 +75,39 @@ def test_a_day_of_downtime_expires_rows_at_the_third_step(restart_after):
     assert live(run.tbe) == [30, 31, 32]
 
 
-def test_a_clock_that_jumps_at_every_step_expires_rows_and_warns_rarely(caplog):
-    run = Run(ttl=7 * 86_400).read(*(START + day * DAY for day in range(200)))
-    assert live(run.tbe) == list(range(190, 200))
-    run.read(*[math.nan] * 200)
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("ttl", [DAY / 2, 2.5 * DAY, 7 * DAY])
+@pytest.mark.parametrize("unevenness", [0, 0.15])
+def test_event_time_in_big_steps_expires_rows_on_time_without_a_warning(ttl, unevenness, restart, caplog):
+    days = DAY * np.random.default_rng(0).uniform(1 - unevenness, 1 + unevenness, 30)
+    run, times = Run(ttl), (START + days.cumsum()).tolist()
+    for step, now in enumerate(times):
+        (run.restart() if restart else run).read(now)
+        if step >= 3:
+            assert live(run.tbe) == [each for each in range(step + 1) if now - times[each] <= ttl]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("off", [30 * DAY, -30 * DAY, 1e300])
+def test_a_bad_reading_among_big_steps_costs_no_row(off, caplog):
+    run = Run(7 * DAY).read(*(START + day * DAY for day in range(20)))
+    assert live(run.read(START + 20 * DAY + off, START + 21 * DAY + off).tbe) == list(range(12, 22))
+    assert len(caplog.records) == 1
+    assert live(run.read(START + 22 * DAY).tbe) == list(range(15, 23))
+
+
+def test_a_clock_that_has_caught_up_with_the_present_is_doubted_again():
+    run = Run().read(*(START - day * DAY for day in range(20, 0, -1)))
+    run.tick(30).tick(1, DAY).assert_on_time(late=1)
+
+
+def test_a_bad_second_reading_costs_no_row_and_is_warned_of(caplog):
+    assert live(Run().tick(1).tick(1, DAY).tick(1).tbe) == [0, 1, 2]
+    assert "jumped by +86410 s" in caplog.text
+
+
+def test_a_broken_clock_is_warned_of_rarely(caplog):
+    Run().read(*[math.nan] * 200)
     assert 1 <= len(caplog.records) <= 8
 
 
@@ -124,7 +153,8 @@ def test_a_run_that_restarts_at_every_step_equals_one_that_does_not(seed):
     rng, steady, restarted = np.random.default_rng(seed), Run(), Run()
     for _ in range(40):
         steps, off = rng.integers(1, 6), rng.choice([0, 0, DAY, -DAY, 2 * DAY])
-        steady.tick(steps, off)
-        for _ in range(steps):
-            restarted.restart().tick(1, off)
+        pace = rng.choice([0, 0, DAY])
+        for step in range(steps):
+            steady.tick(1, off + step * pace)
+            restarted.restart().tick(1, off + step * pace)
         assert same_tensors(steady.tbe.snapshot("t"), restarted.tbe.snapshot("t"))
