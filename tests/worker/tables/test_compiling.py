@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from evictd_worker.tables.native import jit
 
 A_WHOLE_LIFE = """
@@ -103,3 +105,12 @@ def test_a_read_only_image_uses_the_kernels_that_it_was_built_with_until_any_sou
     with (native / "primitives.py").open("a") as source:
         source.write("\n")
     assert cache_hits(tmp_path, tmp_path / "trainer", "read-only") == 0
+
+
+@pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 100)])
+def test_a_cache_file_that_was_cut_short_is_replaced(tmp_path, pattern, kept):
+    native = install_without_torch(tmp_path)
+    cache_hits(tmp_path, tmp_path)
+    for file in native.rglob(pattern):
+        os.truncate(file, kept)
+    assert [cache_hits(tmp_path, tmp_path) for _ in range(2)] == [0, 1]

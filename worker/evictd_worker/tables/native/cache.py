@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
@@ -55,15 +56,20 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
 
     def load_overload(self, signature: object, context: object) -> object:
         for cache in self._caches:
-            with suppress(OSError):
-                if (compiled := cache.load_overload(signature, context)) is not None:
-                    self.folder = cache.cache_path
-                    return compiled
+            try:
+                compiled = cache.load_overload(signature, context)
+            except Exception:  # A file that a crash or a full disk cut short can fail to unpickle in any way.
+                with suppress(OSError):
+                    cache.flush()  # Saving reads the index first.
+                continue
+            if compiled is not None:
+                self.folder = cache.cache_path
+                return compiled
         return None
 
     def save_overload(self, signature: object, compiled: object) -> None:
         for cache in self._caches:
-            with suppress(OSError):
+            with suppress(OSError, EOFError, UnpicklingError):  # The index may be damaged and read-only.
                 cache.save_overload(signature, compiled)
                 self.folder = cache.cache_path
                 return
