@@ -90,7 +90,10 @@ class LookUp(torch.autograd.Function):
 def _receive(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
     lookup: Lookup = ctx.lookup
     arrived = [gradient is not None for gradient in gradients]
-    arrival = Arrival(lookup, Fetch(list(compress(gradients, arrived))), arrived)
+    given = list(compress(gradients, arrived))
+    if not {gradient.layout for gradient in given} <= {torch.strided}:
+        given = list(map(Tensor.to_dense, given))
+    arrival = Arrival(lookup, Fetch(given), arrived)
     if lookup.batch is not None:
         ctx.deliver(arrival)
     if lookup.sensitivities is None:

@@ -50,6 +50,7 @@ class Fetch:
     def wait(self) -> list[Tensor]:
         while self._waits:
             self._waits.pop()()
+        self._tensors = in_own_memory(self._tensors)
         return self._tensors
 
     def _start(self, which: list[int], device: torch.device) -> None:
@@ -85,13 +86,42 @@ def fetch_joined(groups: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         fetched, ends = Fetch(tensors).wait(), accumulate(map(len, groups))
         groups = [fetched[end - len(group) : end] for group, end in zip(groups, ends, strict=True)]
     joined = list(map(_joined, groups))
-    return joined if places == {_HOST} else Fetch(joined).wait()
+    return in_own_memory(joined) if places == {_HOST} else Fetch(joined).wait()
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     if {tensor.ndim for tensor in tensors} != {1}:
         tensors = list(map(Tensor.reshape, tensors, repeat(-1)))
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+    return tensors[0] if len(tensors) == 1 else concatenate(tensors)
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, which under autocast would refuse the other 16-bit type."""
+    kind = tensors[0].device.type
+    if (
+        tensors[0].is_floating_point()
+        and torch.amp.is_autocast_available(kind)
+        and torch.is_autocast_enabled(kind)
+    ):
+        with torch.autocast(kind, enabled=False):
+            return torch.cat(list(tensors))
+    return torch.cat(list(tensors))
+
+
+def in_own_memory(tensors: list[Tensor]) -> list[Tensor]:
+    """Host tensors whose `data_ptr` leads to their values.
+
+    Not so a wrapper, such as the result of a collective that is still running, or zeros that autograd never stored.
+    """
+    if set(map(type, tensors)) <= {Tensor} and not any(map(Tensor._is_zerotensor, tensors)):
+        return tensors
+    with torch.no_grad():
+        return [
+            each
+            if type(each) is Tensor and not each._is_zerotensor()
+            else torch.empty(each.shape, dtype=each.dtype, device=_HOST).copy_(each)
+            for each in tensors
+        ]
 
 
 def _as_bytes(flat: Tensor) -> Tensor:

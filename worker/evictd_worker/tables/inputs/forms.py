@@ -9,7 +9,6 @@ from itertools import accumulate, compress, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
@@ -30,6 +29,8 @@ def by_name(router: Router, inputs: Mapping[str, Input]) -> tuple[list[str], Req
     """An output for each feature and table, and their names."""
     if not isinstance(inputs, Mapping):
         raise InputError(f"TBE {router.tbe!r} takes a dict from feature to IDs, not {describe(inputs)}")
+    if type(inputs) is not dict:
+        inputs = dict(inputs.items())  # A TensorDict iterates over its samples.
     route = router.route(inputs)
     if len(set(route.keys)) < len(route.keys):
         raise InputError(f"TBE {router.tbe!r}: the call names a feature and table twice")
@@ -51,7 +52,7 @@ def by_name(router: Router, inputs: Mapping[str, Input]) -> tuple[list[str], Req
     if any(learned := [each.requires_grad for each in given_weights]):
         if len({each.device for each in given_weights}) == 1:
             # Autograd splits one gradient faster than it takes many.
-            request.learned, request.learned_starts = [torch.cat(given_weights)], [0]
+            request.learned, request.learned_starts = [devices.concatenate(given_weights)], [0]
         else:
             request.learned = list(compress(given_weights, learned))
             request.learned_starts = list(compress([0, *accumulate(map(len, given_weights))], learned))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evictd_core.errors import InputError
 from evictd_worker.tables.native.jit import Array, Floats, Ints, record
 
 NONE = -1
@@ -83,6 +84,8 @@ class Request:
         addresses, strides = np.zeros((2, len(arrived)), np.int64)
         which = slice(None) if len(matrices) == len(arrived) else np.flatnonzero(arrived)
         addresses[which], strides[which] = list(map(Tensor.data_ptr, matrices)), [step for step, _ in steps]
+        if not (found := addresses[which]).all() and any(map(Tensor.numel, compress(matrices, found == 0))):
+            raise InputError("the gradient of a TBE's output has no memory; was its storage freed?")
         return self.places(addresses, 4 * strides, matrices)
 
     def all_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:
