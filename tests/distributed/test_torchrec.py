@@ -11,10 +11,10 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, JaggedTensor, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, sharding_plan
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints
 from torchrec.distributed.planner import Topology as Hardware
-from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
+from torchrec.distributed.types import ShardingEnv, ShardingEnv2D, ShardingPlan
 from torchrec.modules import embedding_configs as policies
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.optim import RowWiseAdagrad
@@ -144,7 +144,7 @@ def virtual(name, policy, **options):
     )
 
 
-def virtual_tables():
+def virtual_tables(factor):
     scored = policies.FeatureScoreBasedEvictionPolicy(
         training_id_eviction_trigger_count=1000,
         training_id_keep_count=700,
@@ -157,10 +157,13 @@ def virtual_tables():
     by_rows = ParameterConstraints(sharding_types=["row_wise"], use_virtual_table=True)
     sparse = EmbeddingBagCollection(configs, device=torch.device("meta"))
     model = planned(Model(sparse), DynamicEmbeddingBagCollectionSharder(), {"user": by_rows, "item": by_rows})
+    (store,) = dynamic_stores(model)
+    if factor != 1:
+        add_scores = store.tbe_of("user").add_scores
+        store.tbe_of("user").add_scores = lambda table, ids, scores: add_scores(table, ids, factor * scores)
     rows = model(jagged({"user": [[1], []], "friend": [[1, 2], [2]]}))["user"]
     assert 0.01 < rows.abs().max() <= 0.05
 
-    (store,) = dynamic_stores(model)
     held = store.tbe_of("user").read("user")
     specs = {
         s.name: (s.trigger_count, s.keep_count, s.counts_per_rank, s.placement.shards)
@@ -169,10 +172,11 @@ def virtual_tables():
     return specs, dict(zip(held["ids"].tolist(), held["scores"].tolist(), strict=True))
 
 
-def test_virtual_tables_bring_their_counts_and_scores(jobs):
-    (specs, first), (_, second) = jobs[2].run(virtual_tables)
+@pytest.mark.parametrize("factor", [1, 3], ids=["plain", "add_scores replaced"])
+def test_virtual_tables_bring_their_counts_and_scores(jobs, factor):
+    (specs, first), (_, second) = jobs[2].run(virtual_tables, factor)
     assert specs == {"user": (1000, 700, True, 2), "item": (300, None, True, 2)}
-    assert first | second == {1: 2 * 5.25, 2: 2 * 0.5}
+    assert first | second == {1: factor * 2 * 5.25, 2: factor * 2 * 0.5}
 
 
 @pytest.mark.parametrize(
@@ -257,6 +261,18 @@ def refusal(tables, options):
 )
 def test_mistakes_are_named_on_every_rank(jobs, tables, options, message):
     assert all(message in error for error in jobs[2].run(refusal, tables, options))
+
+
+def unequal_columns():
+    sparse, sharder = models.collection(["user"], pooled=False), DynamicEmbeddingCollectionSharder(["user"])
+    layouts = {"user": sharding_plan.column_wise(size_per_rank=[DIM // 4, 3 * DIM // 4])}
+    made = sharding_plan.construct_module_sharding_plan(sparse, layouts, sharder, device_type="cpu")
+    with pytest.raises(InputError, match=r"must all have one width, not \[64, 192\]"):
+        DistributedModelParallel(Model(sparse), plan=ShardingPlan({"sparse": made}), sharders=[sharder])
+
+
+def test_unpooled_column_shards_of_unequal_widths_are_refused(jobs):
+    jobs[2].run(unequal_columns)
 
 
 def two_dimensional():

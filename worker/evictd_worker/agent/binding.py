@@ -124,8 +124,8 @@ class Stores:
 def _counter(store: Store, names: list[str]) -> Callable[[], list[int]]:
     """evictd's own tables need no names and no checks, unless a subclass or a wrapper has its own idea of them."""
     owner = next((kind for kind in type(store).__mro__ if "counts" in vars(kind)), object)
-    if "counts_in_order" in vars(owner) and "counts" not in vars(store) and list(store.counts()) == names:
-        return partial(vars(owner)["counts_in_order"], store)
+    if "_counts_in_order" in vars(owner) and "counts" not in vars(store) and list(store.counts()) == names:
+        return partial(vars(owner)["_counts_in_order"], store)
     return partial(_checked_counts, store, names)
 
 

@@ -60,7 +60,7 @@ class ReplicatedTBE(CopiedTBE):
     def _with_all_copies(self, request: Request) -> Request:
         if len(self._copy_ranks) < 2:
             return request
-        group, slots, own = self._copies, len(self.router.outputs), request.features
+        group, slots, own = self._copies, len(self._router.outputs), request.features
         if len(np.unique(own["slot"])) < len(own):
             raise InputError(f"TBE {self.name!r} is replicated: name each feature once")
 

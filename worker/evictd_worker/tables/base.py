@@ -35,11 +35,10 @@ class TableGroup(nn.Module):
             if table.name in self._tables:
                 raise InputError(f"TBE {name!r} has two tables called {table.name!r}")
             self._tables[table.name] = table
-        self._start()
+        self._make_what_is_not_pickled()
 
-    def _start(self) -> None:
-        """Make what is not pickled."""
-        self.router = Router(self.name, self._tables.values())
+    def _make_what_is_not_pickled(self) -> None:
+        self._router = Router(self.name, self._tables.values())
         self._numbers = {name: number for number, name in enumerate(self._tables)}
         self._guard = Guard(self.name)
 
@@ -50,7 +49,7 @@ class TableGroup(nn.Module):
     @property
     def features(self) -> tuple[str, ...]:
         """The names of the outputs, table by table. This is the default order of `jagged`."""
-        return tuple(self.router.outputs)
+        return tuple(self._router.outputs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inputs: Mapping[str, Input]) -> dict[str, Tensor]:
@@ -58,8 +57,8 @@ class TableGroup(nn.Module):
 
         Outputs are float32, on the device of the IDs. An ID without a row reads as zeros.
         """
-        keys, request = forms.by_name(self.router, inputs)
-        return dict(zip(keys, self.answer(request), strict=True))
+        keys, request = forms.by_name(self._router, inputs)
+        return dict(zip(keys, self._answer(request), strict=True))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def jagged(
@@ -76,10 +75,10 @@ class TableGroup(nn.Module):
         `values` holds the first feature's bags, then the second's, and so on; `offsets` has features × batch
         size + 1 entries. The result is [batch size, sum of dims], or [len(values), dim] if not `pooled`.
         """
-        return self.answer(forms.jagged(self.router, values, offsets, weights, features, pooled=pooled))[0]
+        return self._answer(forms.jagged(self._router, values, offsets, weights, features, pooled=pooled))[0]
 
-    def answer(self, request: Request) -> Sequence[Tensor]:
-        """The outputs of a call in any form. Adapters make their requests with `inputs.forms` and `self.router`."""
+    def _answer(self, request: Request) -> Sequence[Tensor]:
+        """The outputs of a call in any form. Adapters make their requests with `inputs.forms` and `self._router`."""
         with self._access():
             bags = sort_by_table(request)
             return make_outputs(self._store, request, bags, self._store.find(bags.tables, bags.ids))
@@ -94,7 +93,7 @@ class TableGroup(nn.Module):
         with self._guard.lock:
             return dict(zip(self._tables, self._store.counts.tolist(), strict=True))
 
-    def counts_in_order(self) -> list[int]:
+    def _counts_in_order(self) -> list[int]:
         """The same without names, in the order of the tables."""
         with self._guard.lock:
             counts: list[int] = self._store.counts.tolist()
@@ -118,10 +117,9 @@ class TableGroup(nn.Module):
         return {
             key: value
             for key, value in state.items()
-            if key not in ("router", "_numbers", "_guard", "_store")
+            if key not in ("_router", "_numbers", "_guard", "_store")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state.pop("_router", None)  # Version 0.1.0 pickled it.
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._start()
+        self._make_what_is_not_pickled()

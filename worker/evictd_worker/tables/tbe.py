@@ -143,14 +143,14 @@ class DynamicTBE(TableGroup):
 
         New rows count in `nbytes`, but their weights take no memory until something reads the table.
         """
-        self.observe_request(forms.by_name(self.router, inputs)[1])
+        self._observe_request(forms.by_name(self._router, inputs)[1])
 
-    def observe_request(self, request: Request) -> None:
+    def _observe_request(self, request: Request) -> None:
         request = self._with_all_copies(request)
         with self._access():
             self._life.step(sort_by_table(request), float(self.clock()), self._ask_gate)
 
-    def answer(self, request: Request) -> Sequence[Tensor]:
+    def _answer(self, request: Request) -> Sequence[Tensor]:
         if self.training:
             request = self._with_all_copies(request)
         life, store = self._life, self._store
@@ -181,7 +181,10 @@ class DynamicTBE(TableGroup):
         names, counts = self._life.names[new["table"]].tolist(), sizes_of(new).tolist()
         answer = self._gate.admit(dict(compress(zip(names, counts, strict=True), counts)))
         allowed = list(map(answer.get, names, repeat(0)))
-        return None if allowed == counts else np.array(allowed, np.int64)
+        if allowed == counts:
+            return None
+        bounded: Ints = np.array(allowed, np.float64).clip(0, counts).astype(np.int64)  # It may say infinity.
+        return bounded
 
     def _update(self, arrivals: Sequence[Arrival]) -> None:
         forwards = [arrival.bag_gradients() for arrival in arrivals]

@@ -30,7 +30,7 @@ from evictd_worker.distributed.replicas import ReplicatedTBE
 from evictd_worker.distributed.rows import scramble
 from evictd_worker.tables import DynamicTBE, Table
 from evictd_worker.torchrec.kernel import DynamicKernel, PooledLookup, SequenceLookup
-from evictd_worker.torchrec.layout import local_table
+from evictd_worker.torchrec.layout import check_equal_widths, local_table
 from evictd_worker.torchrec.settings import feature_scores, optimizer_options
 from evictd_worker.torchrec.store import CollectionStore
 
@@ -100,6 +100,8 @@ class DynamicCollection:
     def _create_lookups(self) -> None:
         job_ranks = dist.get_process_group_ranks(self._env.process_group)
         plan, rank = self.module_sharding_plan, self._env.rank
+        if not self.pooled:
+            check_equal_widths(plan)
         local = {
             name: local_table(table, plan[name], rank, job_ranks)
             for name, table in self._tables.items()

@@ -15,7 +15,8 @@ from evictd_worker.distributed.rows import recover_ids
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.inputs import Request, forms
 from evictd_worker.tables.native.jit import Floats, Ints
-from evictd_worker.torchrec.keyed import bags_of_keys
+from evictd_worker.torchrec.interception import is_intercepted
+from evictd_worker.torchrec.keyed import bags_of_keys, by_name
 
 
 class LearningRate(FusedOptimizer):  # type: ignore[misc]
@@ -83,13 +84,46 @@ class DynamicKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, features: Any) -> torch.Tensor:
+        one_output = len(self._keys) == len(self._features) and not features.variable_stride_per_key()
+        intercepted = is_intercepted(self.emb_module, "jagged", "add_scores")
+        look_up = self._through_public_calls if intercepted else self._in_one_request
+        outputs = look_up(features, one_output=one_output, scoring=self.training and len(self._scored) > 0)
+        rows = outputs[0] if one_output else self._join(features, outputs)
+        return rows.to(features.device(), self._output_dtype)
+
+    def _through_public_calls(self, features: Any, *, one_output: bool, scoring: bool) -> list[torch.Tensor]:
+        tbe, ids, weights = self.emb_module, features.values(), features.weights_or_none()
+        if self._row_split:
+            ids = recover_ids(ids, *self._row_split)
+        scales = weights if self._config.is_weighted else None
+        if one_output:
+            outputs = [
+                tbe.jagged(ids, features.offsets(), scales, features=self._features, pooled=self._pooled)
+            ]
+        else:
+            bags = bags_of_keys(features, self._first_keys)
+            outputs = list(
+                tbe(by_name(features, ids, scales, self._features, *bags, pooled=self._pooled)).values()
+            )
+        if scoring:
+            bounds, tables = features.offset_per_key(), list(tbe.tables)
+            numbers = tbe._router.route(self._features).features["table"][self._scored]
+            for key, number, score in zip(self._first_keys[self._scored], numbers, self._scores, strict=True):
+                span = slice(bounds[key], bounds[key + 1])
+                if np.isnan(score) and weights is not None:
+                    added = weights[span].detach()
+                else:
+                    added = torch.full_like(ids[span], np.nan_to_num(score, nan=1), dtype=torch.float32)
+                tbe.add_scores(tables[number], ids[span], added)
+        return outputs
+
+    def _in_one_request(self, features: Any, *, one_output: bool, scoring: bool) -> Sequence[torch.Tensor]:
         """The batch comes to the host in one copy, and all that needs its values is done there."""
-        tbe, scoring = self.emb_module, self.training and len(self._scored) > 0
+        tbe = self.emb_module
         weights = features.weights_or_none()
         if weights is not None and not self._config.is_weighted:
             weights = weights.detach() if scoring else None
-        given = tbe.router, features.values(), features.offsets(), weights, self._features
-        one_output = len(self._keys) == len(self._features) and not features.variable_stride_per_key()
+        given = tbe._router, features.values(), features.offsets(), weights, self._features
         if one_output:
             request = forms.jagged(*given, pooled=self._pooled)
         else:
@@ -99,10 +133,10 @@ class DynamicKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         scores = self._scores_of(request) if scoring else None
         if not self._config.is_weighted:
             request.drop_weights()
-        outputs = tbe.answer(request)
+        outputs = tbe._answer(request)
         if scores:
             tbe._give_scores(*scores, add=True)
-        return (outputs[0] if one_output else self._join(features, outputs)).to(self._output_dtype)
+        return outputs
 
     def _scores_of(self, request: Request) -> tuple[Ints, Ints, Floats]:
         """The table, ID and score of each lookup that adds one."""

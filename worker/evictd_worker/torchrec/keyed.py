@@ -1,5 +1,6 @@
 """TorchRec's inputs and outputs for a `DynamicTBE`, without sharding."""
 
+from collections.abc import Sequence
 from itertools import count, repeat
 from typing import Any
 
@@ -11,6 +12,7 @@ from evictd_core.errors import InputError
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.inputs import forms
 from evictd_worker.tables.native.jit import Ints
+from evictd_worker.torchrec.interception import is_intercepted
 
 
 class KeyedTBE(torch.nn.Module):
@@ -33,36 +35,56 @@ class KeyedTBE(torch.nn.Module):
         positions = dict(zip(features.keys(), count(), strict=False))
         if missing := set(self._feature_of.values()) - positions.keys():
             raise InputError(f"the batch has no key {min(missing)!r}; it has {features.keys()}")
-        keys, router = list(self._feature_of), self.tbe.router
+        keys = list(self._feature_of)
         first_bags, bags = bags_of_keys(
             features, np.array([positions[name] for name in self._feature_of.values()])
         )
         weights = features.weights() if self._is_weighted and self._pooled else None
-        request = forms.keyed(
-            router,
-            features.values(),
-            features.offsets(),
-            weights,
-            keys,
-            first_bags,
-            bags,
-            pooled=self._pooled,
-        )
+        inverse = features.inverse_indices_or_none()
+        outputs: Sequence[torch.Tensor]
+        if is_intercepted(self.tbe):
+            inputs = by_name(
+                features, features.values(), weights, keys, first_bags, bags, pooled=self._pooled
+            )
+            outputs = list(map(self.tbe(inputs).__getitem__, keys))
+        else:
+            router = self.tbe._router
+            given = router, features.values(), features.offsets(), weights, keys, first_bags, bags
+            request = forms.keyed(*given, pooled=self._pooled)
+            if self._pooled and inverse is None and (bags == bags[0]).all():
+                dims = router.route(keys).dims
+                forms.join_outputs(request, dims, side_by_side=True)
+                return KeyedTensor(keys, dims.tolist(), self.tbe._answer(request)[0])
+            outputs = self.tbe._answer(request)
+
         if not self._pooled:
             lengths = map(features.lengths().narrow, repeat(0), first_bags.tolist(), bags.tolist())
-            found = zip(keys, self.tbe.answer(request), lengths, strict=True)
+            found = zip(keys, outputs, lengths, strict=True)
             return {key: JaggedTensor(rows, lengths=own) for key, rows, own in found}
-
-        inverse = features.inverse_indices_or_none()
-        if inverse is None and (bags == bags[0]).all():
-            dims = router.route(keys).dims
-            forms.join_outputs(request, dims, side_by_side=True)
-            return KeyedTensor(keys, dims.tolist(), self.tbe.answer(request)[0])
-        sums = list(self.tbe.answer(request))
         if inverse is not None:
-            samples = dict(zip(*inverse, strict=True))
-            sums = [rows[samples[name]] for rows, name in zip(sums, self._feature_of.values(), strict=True)]
-        return KeyedTensor.from_tensor_list(keys, sums)
+            samples, names = dict(zip(*inverse, strict=True)), self._feature_of.values()
+            outputs = [rows[samples[name]] for rows, name in zip(outputs, names, strict=True)]
+        return KeyedTensor.from_tensor_list(keys, list(outputs))
+
+
+def by_name(
+    features: Any,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+    names: Sequence[str],
+    first_bags: Ints,
+    bags: Ints,
+    *,
+    pooled: bool,
+) -> dict[str, Any]:
+    """What a TBE's `forward` takes, for these bags of a `KeyedJaggedTensor`."""
+    offsets, inputs = features.offsets(), {}
+    starts, stops = offsets.cpu().numpy()[np.stack([first_bags, first_bags + bags])].tolist()
+    for name, first, size, start, stop in zip(names, first_bags, bags, starts, stops, strict=True):
+        bagged = ids[start:stop], offsets[first : first + size] - start
+        weighted = bagged if weights is None else (*bagged, weights[start:stop])
+        inputs[name] = weighted if pooled else ids[start:stop]
+    return inputs
 
 
 def bags_of_keys(features: Any, positions: Ints) -> tuple[Ints, Ints]:

@@ -1,9 +1,11 @@
 """From TorchRec's `ParameterSharding` to the part of a table that a rank holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from evictd_core.accounting import COLUMN_SPLITS
+from evictd_core.errors import InputError
 from evictd_core.tables import Placement
 from evictd_worker.tables import Table
 
@@ -39,3 +41,17 @@ def local_table(table: Table, sharding: Any, rank: int, job_ranks: Sequence[int]
         pooling="sum" if shards > 1 else table.pooling,
         placement=placement,
     )
+
+
+def check_equal_widths(plan: Mapping[str, Any]) -> None:
+    """TorchRec sends all the unpooled rows of one sharding type as one matrix."""
+    widths: dict[str, set[int]] = {}
+    for name, sharding in plan.items():
+        if sharding.sharding_type in COLUMN_SPLITS:
+            seen = widths.setdefault(sharding.sharding_type, set())
+            seen.update(shard.shard_sizes[1] for shard in sharding.sharding_spec.shards)
+            if len(seen) > 1:
+                raise InputError(
+                    f"table {name!r}: the column shards of an EmbeddingCollection must all have one width,"
+                    f" not {sorted(seen)}; choose a min_partition that divides the dim"
+                )

@@ -55,7 +55,7 @@ def replay(
     for batch in batches:
         for tbe, tables in tables_of.items():
             own = {name: batch[name] for name in tables if name in batch}
-            tbe.observe_request(forms.from_arrays(tbe.router, own))
+            tbe._observe_request(forms.from_arrays(tbe._router, own))
         counts = job.stores.counts()
         timeline.add(dict(zip(names, map(add, fixed_bytes, map(mul, counts, row_bytes)), strict=True)))
         most_ids = list(map(max, most_ids, counts))
@@ -99,7 +99,7 @@ def replay_unlimited(batches: Iterable[Batch], dims: Mapping[str, int]) -> Unlim
     tbe = DynamicTBE(DEFAULT_TBE, [Table(name, dim) for name, dim in dims.items()])
     tbe.stop_tracking()
     for batch in batches:
-        tbe.observe_request(forms.from_arrays(tbe.router, batch))
+        tbe._observe_request(forms.from_arrays(tbe._router, batch))
     stats = tbe.stats().values()
     misses, lookups = sum(table.misses for table in stats), sum(table.lookups for table in stats)
     return Unlimited(peak_bytes=tbe.nbytes, miss_rate=misses / max(1, lookups))
