@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -38,7 +39,9 @@ def sharded_step(kind, pooled, weighted):
     if not ON_GPUS:
         teach_the_emulated_device()
     options = {"tables": [Table("user", models.DIM, policy="score"), "item", "seller"], "pooled": pooled}
-    ours = models.sharded(kind, weighted=weighted, device=device(), **options)
+    # These stand for a virtual table's feature scores, which take the IDs and weights on the host too.
+    with patch("evictd_worker.torchrec.collections.feature_scores", return_value={"user": 0, "friend": 0}):
+        ours = models.sharded(kind, weighted=weighted, device=device(), **options)
     twin = models.unsharded(weighted=weighted, **options)
     lookups = ours.module.sparse._lookups
     kernels = [each for lookup in lookups for each in lookup.modules() if isinstance(each, DynamicKernel)]

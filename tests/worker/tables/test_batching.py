@@ -5,6 +5,7 @@ import gc
 import sys
 from collections import Counter
 from contextlib import nullcontext
+from graphlib import TopologicalSorter
 from operator import attrgetter
 from pathlib import Path
 
@@ -158,3 +159,14 @@ def test_only_the_storage_folder_knows_how_rows_are_stored():
             if isinstance(node, ast.ImportFrom) and node.module.startswith(storage.__name__):
                 assert node.module == storage.__name__, path
                 assert {alias.name for alias in node.names} <= set(storage.__all__), path
+
+
+def test_no_modules_of_the_worker_import_each_other_in_a_circle():
+    package, imports = Path(evictd_worker.__file__).parent, {}
+    for path in package.rglob("[a-z]*.py"):
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+        imports[name] = {node.module for node in nodes}
+        imports[name] |= {f"{node.module}.{alias.name}" for node in nodes for alias in node.names}
+    assert "evictd_worker.torchrec.inventory" in imports["evictd_worker.estimates"]
+    TopologicalSorter(imports).prepare()  # It raises on a circle.
