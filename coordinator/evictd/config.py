@@ -48,6 +48,7 @@ class Config:
     every_steps: int = 0
     cooldown: float = 0.0
     reserved: float = DEFAULT_RESERVED
+    checkpoint_copies: int = 0
     min_free: float = 0.05
     pressure_grace: float = 5.0
     pressure_floor: float = 0.5
@@ -80,6 +81,21 @@ def _parse_target(value: object) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
 
 
+def _parse_copies(value: object) -> int:
+    """More would be a slip, and would take most of an automatic target."""
+    with contextlib.suppress(InputError):
+        if (copies := parse_count(value, minimum=0)) <= 3:
+            return copies
+    raise InputError(f"{value!r} is not allowed; write 0, 1, 2 or 3")
+
+
+def describe_reserve(copies: int) -> str:
+    """What `checkpoint_copies` comes to, for whoever sizes a job."""
+    if not copies:
+        return "No room is reserved for a state_dict(); checkpoint_copies = 1 reserves it."
+    return f"Room is reserved for {copies} checkpoint {'copy' if copies == 1 else 'copies'} of the dynamic tables."
+
+
 RESTART_KEYS: dict[str, Parser[Any]] = {
     "listen": parse_text,
     "metrics_listen": parse_text,
@@ -104,6 +120,7 @@ KEYS: dict[str, Parser[Any]] = {
     "every_steps": partial(parse_count, minimum=0),
     "cooldown": parse_duration,
     "reserved": parse_fraction,
+    "checkpoint_copies": _parse_copies,
     "min_free": parse_fraction,
     "pressure_grace": parse_duration,
     "pressure_floor": parse_fraction,

@@ -23,11 +23,13 @@ class Load:
     static: int
     dense: int
     kjt: int
+    copies: int
+    """Reserved for checkpoints of the dynamic tables."""
     usable: int
 
     @property
     def used(self) -> int:
-        return self.dynamic + self.static + self.dense + self.kjt
+        return self.dynamic + self.static + self.dense + self.kjt + self.copies
 
     @property
     def excess(self) -> int:
@@ -47,6 +49,7 @@ class PlacedTable:
 class Plan:
     hosts: Hosts
     memory_target: int
+    checkpoint_copies: int
     tables: list[PlacedTable]
     rank_ddr: list[Load]
     rank_hbm: list[Load]
@@ -91,7 +94,9 @@ def _automatic_target(config: Config, job: PlannedJob) -> int:
     empty = _add_up(config, job, 0, nothing, _place(job, nothing))
     replicated = any(table.rows is None and table.sharding == "data_parallel" for table in job.tables)
     replicas = [job.hosts.world_size if replicated else 1]
-    return accounting.target_from_hosts((host.usable - host.used, replicas) for host in empty.host_ddr)
+    return accounting.target_from_hosts(
+        ((host.usable - host.used) // (1 + config.checkpoint_copies), replicas) for host in empty.host_ddr
+    )
 
 
 def _static_table(table: PlannedTable, rows: int, blocks: Blocks) -> StaticTable:
@@ -205,6 +210,7 @@ def _add_up(
         # The target is the sum over all hosts. Host pressure holds each to its own part.
         for ranks in map(hosts.ranks_of, range(hosts.count)):
             left = usable(hosts.ddr, config.reserved) - sum(footprints[rank].ddr.total for rank in ranks)
+            left //= 1 + config.checkpoint_copies
             held = sum(dynamic[rank] for rank in ranks)
             for rank in ranks:
                 dynamic[rank] = min(dynamic[rank], dynamic[rank] * max(0, left) // max(1, held))
@@ -215,6 +221,7 @@ def _add_up(
             static=sum(use.static for use in uses),
             dense=sum(use.dense for use in uses),
             kjt=sum(use.kjt for use in uses),
+            copies=dynamic * config.checkpoint_copies,
             usable=usable(total, config.reserved),
         )
 
@@ -224,6 +231,7 @@ def _add_up(
     return Plan(
         hosts=hosts,
         memory_target=target,
+        checkpoint_copies=config.checkpoint_copies,
         tables=[
             PlacedTable(
                 table=table,

@@ -1,7 +1,9 @@
 """The memory picture by rank, host and tier, and what follows from it."""
 
 import pytest
+from rich.console import Console
 
+from evictd.cli.status import render
 from evictd_core.errors import InputError
 from evictd_core.footprint import Footprint, TierUse
 from evictd_core.tables import Placement
@@ -88,6 +90,29 @@ def test_an_automatic_target_is_for_one_replica():
         part = Placement(replica=rank, replicas=2, copy_ranks=(0, 1))
         rig.join(rank, {"tbe": [spec("t", placement=part)]}, host=f"host{rank}", host_memory=roomy)
     assert rig.status().memory_target == 85 * MB
+
+
+@pytest.mark.parametrize(
+    ("copies", "line"), [(0, "checkpoint_copies = 1 reserves it"), (2, "reserved for 2 checkpoint copies")]
+)
+def test_an_automatic_target_leaves_room_for_checkpoint_copies_and_status_says_so(copies, line):
+    rig = Rig("auto", checkpoint_copies=copies)
+    rig.join(0, TABLES, footprint=Footprint(ddr=TierUse(dense=25 * MB)), host_memory=roomy)
+    assert rig.status().memory_target == 60 * MB // (1 + copies)
+    screen = Console(record=True, width=80)
+    screen.print(render(rig.status(), None))
+    assert line in screen.export_text()
+
+
+@pytest.mark.parametrize(("target", "rows"), [("auto", 37_500), (10**9, 50_000)])
+def test_only_an_automatic_target_keeps_the_room_for_a_copy_on_each_host(target, rows):
+    rig = Rig(target, world_size=2, checkpoint_copies=1)
+    tables = {"tbe": [spec("t", row_bytes=1000)]}
+    rig.join(1, tables, host="b", host_memory=roomy)
+    crowded = rig.join(0, tables, {"t": 50_000}, host="a", host_memory=roomy)
+    for _ in range(20):
+        crowded.step()
+    assert crowded.ids == {"t": rows}
 
 
 def test_an_automatic_target_needs_the_hosts_memory():

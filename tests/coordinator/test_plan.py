@@ -118,6 +118,25 @@ def test_auto_takes_what_the_hosts_have_left(config):
     assert "nothing is left for the dynamic table 'a'" in full.problems()
 
 
+def test_checkpoint_copies_count_against_the_hosts(config):
+    text = 'memory_target = "50GiB"\nhosts.ddr = "100GiB"\n[tables.a]'
+    status, printed = run(config(text))
+    assert (status, printed.count("checkpoint_copies = 1 reserves it")) == (0, 1)
+    status, printed = run(config(f"checkpoint_copies = 1\n{text}"))
+    assert (status, printed.count("reserved for 1 checkpoint copy")) == (1, 1)
+    assert "0 50.0 GiB 50.0 GiB – –" in " ".join(printed.split())
+    assert "host 0 is 15.0 GiB over" in printed
+
+
+def test_auto_leaves_room_for_checkpoint_copies_on_each_host(config):
+    text = "checkpoint_copies = 1\n" + TWO_BY_TWO.replace('"8GiB"', '"auto"') + dynamic_tables(a=3, b=1)
+    status, made = run(config(text), "--json")
+    assert (status, made["version"], made["checkpoint_copies"]) == (0, 1, 1)
+    assert made["memory_target"] == pytest.approx(85 * GiB, rel=1e-4)
+    fullest = made["hosts"][0]["ddr"]
+    assert fullest["dynamic"] == fullest["copies"] == pytest.approx(42.5 * GiB, rel=1e-4)
+
+
 def test_rank_scope_gives_each_holder_an_even_part(config):
     made = make_plan(config('scope = "rank"\n' + TWO_BY_TWO + dynamic_tables(a=3, b=1)))
     assert [load.dynamic for load in made.rank_ddr] == [2 * GiB, 0, 2 * GiB, 0]
@@ -140,6 +159,8 @@ def test_names_stay_text(config):
     [
         ('memory_target = "1GiB"\n[tables.a]', "hosts.ddr: is missing"),
         (TWO_BY_TWO, "tables: is missing"),
+        ("checkpoint_copies = 10\n" + TWO_BY_TWO, "checkpoint_copies: 10 is not allowed; write 0, 1"),
+        ("checkpoint_copies = true\n" + TWO_BY_TWO, "checkpoint_copies: True is not allowed; write 0, 1"),
         (TWO_BY_TWO + "dram = 1", "hosts.dram: unknown key"),
         (TWO_BY_TWO.replace("count = 2", "count = 1e9"), "at most 16,384"),
         (TWO_BY_TWO + "[model]\nbatch_size = 0", "model.batch_size: 0 is not allowed"),

@@ -1,10 +1,12 @@
 """Promise 8 (c), as timelines."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from evictd_core.tables import Placement
+from evictd_worker.agent.copies import LONGEST_EXCUSE
 from tests.support.counting import spec
 from tests.support.rig import Rig
 
@@ -27,6 +29,17 @@ class Host:
 
     def leave_free(self, size):
         self.neighbour += self.memory()[1] - size
+
+    def save(self, rank=0, *, staged=False):
+        """A saver that stages keeps memory of its own, and drops the state dict at once."""
+        store = self.trainers[rank].tables[0]
+        self.neighbour += (size := store.copy())
+        store.alive -= size * staged
+
+    def end_saving(self, rank=0):
+        store = self.trainers[rank].tables[0]
+        self.neighbour -= store.nbytes
+        store.alive = max(0, store.alive - store.nbytes)
 
     @property
     def rows(self):
@@ -151,3 +164,112 @@ def test_copies_on_other_hosts_follow_the_one_that_can_see_the_cause():
     short.leave_free(3 * MB)
     rig.wait(10)
     assert (len(rig.decisions), rig.coordinator.journal.commands) == (1, 1)
+
+
+def host_with_room_for(size, world_size=1, target=10**9):
+    host = Host(Rig(target, world_size=world_size), range(world_size))
+    host.leave_free(size)
+    host.train(10)
+    return host
+
+
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("target", [10**9, "auto"])
+def test_a_checkpoints_copy_stops_growth_and_costs_no_row(staged, target):
+    host = host_with_room_for(23 * MB, world_size=2, target=target)
+    before = host.rig.status().memory_target
+    host.save(rank=1, staged=staged)
+    host.train(2)
+    host.train(120, t=10)
+    status = host.rig.status()
+    assert (host.rows, host.state, host.rig.decisions) == ([20_000] * 2, "waiting", [])
+    assert status.memory_target == before
+    assert "a checkpoint holds a copy" in status.warnings[0]
+    host.end_saving(rank=1)
+    host.train(5, t=10)
+    assert min(host.rows) > 20_000
+
+
+def test_a_saver_may_copy_a_copy_twice_more():
+    host = Host(Rig(10**9, min_free=0.5))
+    host.train(10)
+    host.neighbour = 3 * host.trainers[0].tables[0].copy() + 15 * MB
+    host.train(30)
+    assert (host.rows, host.state) == ([20_000], "waiting")
+
+
+def test_a_worker_makes_no_room_in_a_host_that_a_copy_has_nearly_filled():
+    host = Host(Rig(10**9, min_free=0))
+    host.leave_free(21 * MB)
+    host.train(10)
+    host.save()
+    host.train(2)
+    host.train(30, t=100)
+    assert host.trainers[0].turned_away > 0
+    assert host.trainers[0].tables[0].evictions == []
+
+
+def test_a_cut_waits_for_a_rank_that_may_have_a_copy_to_tell_of():
+    host = host_with_room_for(23 * MB, world_size=2)
+    host.rig.coordinator.reconfigure(replace(host.rig.coordinator.config, pressure_grace=0.5))
+    host.trainers[1].peer.frozen = True
+    host.save(rank=1)
+    host.train(3, ranks=1)
+    host.trainers[1].peer.frozen = False
+    host.train(30)
+    assert (host.rows, host.state) == ([20_000] * 2, "waiting")
+
+
+@pytest.mark.parametrize("noticed", [False, True])
+def test_a_cut_that_is_out_lapses_when_the_memory_turns_out_to_be_a_copy(noticed):
+    host = short_host()  # as when a file is read, and only then given to load_state_dict
+    host.rig.wait(7)
+    host.trainers[0].tables[0].copy()
+    host.rig.wait(1.5 * noticed)
+    assert [decision.state for decision in host.rig.decisions] == ["withdrawn" if noticed else "pending"]
+    host.train(30)
+    assert host.rows == [20_000]
+
+
+def test_a_staged_copy_is_known_to_a_restarted_daemon():
+    host = host_with_room_for(23 * MB)
+    host.save(staged=True)
+    host.train(2)
+    host.rig.restart()
+    host.trainers[0].connect()
+    host.train(30)
+    assert (host.rows, host.state) == ([20_000], "waiting")
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_finished_save_excuses_no_later_shortfall(staged):
+    host = host_with_room_for(23 * MB)
+    host.save(staged=staged)
+    host.train(10)
+    host.end_saving()
+    host.train(2)
+    host.leave_free(3 * MB)
+    host.train(10)
+    assert host.rows == [16_000]
+
+
+def test_a_state_dict_that_is_kept_for_ever_becomes_a_neighbour_though_other_saves_follow():
+    host = host_with_room_for(50 * MB)
+    host.save()
+    host.train(2)
+    host.leave_free(3 * MB)
+    host.rig.exchange(LONGEST_EXCUSE - 60)
+    host.train(10)
+    host.trainers[0].tables[0].made += 20 * MB
+    host.train(40)
+    assert host.rows == [20_000]
+    host.train(30)
+    assert host.rows == [16_000]
+
+
+def test_a_store_that_fails_to_count_its_copies_is_logged_once_and_still_served(caplog):
+    host = short_host()
+    host.trainers[0].tables[0].alive = None
+    host.train(10)
+    assert host.rows == [16_000]
+    assert caplog.text.count("failed to count its copies") == 1

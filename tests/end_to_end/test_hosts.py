@@ -32,6 +32,11 @@ def await_pressure(daemon, state, each_time=lambda: None):
     wait_until(lambda: [each_time(), daemon.status().hosts[0].pressure][1] == state, f"the state {state!r}")
 
 
+def train_for_reports(daemon, trainer, count):
+    last = daemon.metric("evictd_reports_total") + count
+    wait_until(lambda: trainer.step() and daemon.metric("evictd_reports_total") >= last, f"{count} reports")
+
+
 @pytest.mark.parametrize("cause", ["footprint", "neighbour"])
 def test_no_cut_is_made_that_cannot_cure(cause):
     footprint = int(0.86 * LIMIT) * (cause == "footprint")
@@ -71,6 +76,22 @@ def test_a_long_dip_between_two_steps_costs_no_row(noticed):
         assert trainer.step() == {"t": ROWS}
         assert [(d.reasons, d.state) for d in daemon.history()] == [(["host_pressure"], "withdrawn")]
         assert not daemon.events("eviction_fell_short")
+
+
+def test_a_copy_that_outlasts_the_grace_period_while_training_goes_on_costs_no_row():
+    with pod("--pressure-grace", "200ms", row_bytes=1000) as (daemon, trainer, neighbour):
+        neighbour.leave_free(1000 * ROWS + 10 * MIB)
+        train_for_reports(daemon, trainer, 2)
+        for staged in (False, True):
+            trainer.begin_saving(staged)
+            await_pressure(daemon, "waiting", trainer.step)
+            train_for_reports(daemon, trainer, 3)
+            assert "a checkpoint holds a copy" in daemon.status().warnings[0]
+            trainer.end_saving()
+            await_pressure(daemon, "", trainer.step)
+        assert (trainer.step(), daemon.history()) == ({"t": ROWS}, [])
+        neighbour.leave_free(10 * MIB)  # the same shortfall, with no copy to explain it
+        wait_until(lambda: trainer.step()["t"] < ROWS, "a cut")
 
 
 def test_a_neighbour_that_takes_whatever_is_freed_gets_half_at_most():

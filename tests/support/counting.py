@@ -61,3 +61,20 @@ class TrackingStore(CountingStore):
 
     def score_quantiles(self):
         return self.scores
+
+
+class CopyingStore(TrackingStore):
+    """Counts the copies that a test says it has handed out."""
+
+    alive = made = 0
+
+    def copy(self):
+        self.alive += self.nbytes
+        self.made += self.nbytes
+        return self.nbytes
+
+    def copy_bytes(self):
+        return self.alive
+
+    def copied_bytes(self):
+        return self.made

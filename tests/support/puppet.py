@@ -10,7 +10,7 @@ from pathlib import Path
 from evictd_core.footprint import Footprint, TierUse
 from evictd_worker import Agent
 from evictd_worker.host_memory import read_host_memory
-from tests.support.counting import CountingStore, spec
+from tests.support.counting import CopyingStore, spec
 from tests.support.programs import ROOT
 
 _PAGE = mmap.PAGESIZE
@@ -56,10 +56,10 @@ class _Memory:
 
 class Trainer:
     def __init__(self):
-        self._rows, self._ballast = _Memory(), _Memory()
+        self._rows, self._ballast, self._copy = _Memory(), _Memory(), _Memory()
 
     def start(self, address, ids, *, row_bytes=100, footprint=0, **options):
-        self._store = CountingStore("tbe", [spec(name, row_bytes=row_bytes) for name in ids], ids)
+        self._store = CopyingStore("tbe", [spec(name, row_bytes=row_bytes) for name in ids], ids=ids)
         self._rows.resize(self._store.nbytes)
         self._agent = Agent(
             [self._store], address, footprint=Footprint(ddr=TierUse(dense=footprint)), **options
@@ -76,6 +76,16 @@ class Trainer:
 
     def close(self):
         self._agent.close()
+
+    def begin_saving(self, staged):
+        """A saver that stages keeps memory of its own, and drops the state dict at once."""
+        self._copy.resize(self._store.copy())
+        if staged:
+            self._store.alive = 0
+
+    def end_saving(self):
+        self._copy.resize(0)
+        self._store.alive = 0
 
     def leave_free(self, size):
         """Take all of the host's memory but so much. With None, give it all back."""

@@ -6,11 +6,12 @@ from evictd.config import Config
 from evictd.job.in_memory import InMemoryJob
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.status import snapshot
-from evictd_proto.v1 import coordinator_pb2 as pb
+from evictd_core.footprint import HostMemory
 from evictd_worker.agent.binding import Stores
+from evictd_worker.agent.copies import Copies
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import WorkerMachine
-from tests.support.counting import TrackingStore
+from tests.support.counting import CopyingStore
 
 _incarnations = itertools.count()
 
@@ -56,7 +57,7 @@ class Trainer:
     def __init__(self, rig, tbes, ids, *, host_memory=None, offline_limit=None, **declared):
         self.rig = rig
         self.tables = [
-            TrackingStore(tbe, specs, ids={spec.name: ids.get(spec.name, 0) for spec in specs})
+            CopyingStore(tbe, specs, ids={spec.name: ids.get(spec.name, 0) for spec in specs})
             for tbe, specs in tbes.items()
         ]
         self.stores = Stores(self.tables)
@@ -64,7 +65,7 @@ class Trainer:
         self.machine = WorkerMachine(declaration, self.stores.counts(), offline_limit=offline_limit)
         self.machine.take_stats(self.stores.measures(), rig.now)
         self.stores.set_gate(self.machine)
-        self.peer = _Peer(self.machine, host_memory)
+        self.peer = _Peer(self.machine, Copies(self.tables), host_memory)
 
     @property
     def ids(self):
@@ -86,7 +87,7 @@ class Trainer:
             self.machine,
             self.rig.now,
             agree=lambda request: request.values,
-            read_free_bytes=lambda: self.peer.host_memory()[1],
+            read_free_bytes=lambda: self.peer.free_bytes(self.rig.now),
         )
         self.rig.exchange(0.1)
 
@@ -108,9 +109,13 @@ class Trainer:
 class _Peer:
     """Stands where the agent's connection does: it reads the host's memory, and it can hang."""
 
-    def __init__(self, machine, host_memory):
-        self.machine, self.host_memory, self.frozen = machine, host_memory, False
+    def __init__(self, machine, copies, host_memory):
+        self.machine, self.copies, self.host_memory, self.frozen = machine, copies, host_memory, False
         self.connect = machine.connect
+
+    def free_bytes(self, now):
+        _, free = self.host_memory()
+        return free + self.copies.excused_bytes(free, now)
 
     @property
     def next_due(self):
@@ -121,7 +126,7 @@ class _Peer:
         if request and self.host_memory:
             total, free = self.host_memory()
             report = request.hello.report if request.HasField("hello") else request.report
-            report.host_memory.CopyFrom(pb.HostMemory(total_bytes=total, free_bytes=free))
+            self.copies.fill(report, HostMemory(total=total, free=free), now)
         return request
 
     def receive(self, response, now):

@@ -1,7 +1,7 @@
 """What the agent needs from whatever holds a TBE's rows.
 
-`Store` is all that is required. Each further protocol is optional and buys one thing. The agent calls a
-store only from its constructor, `step()` and `close()`, on the caller's thread, so a store needs no locks.
+`Store` is all that is required. Each further protocol is optional and buys one thing. Except to count copies, the agent
+calls a store only from its constructor, `step()` and `close()`, on the caller's thread, so a store needs no locks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -69,3 +69,22 @@ class TrackingStore(Protocol):
 
     def score_quantiles(self) -> Mapping[str, Sequence[float]]:
         """For each slice of `SCORE_EDGES`, the score of its middle row. Scores must compare across shards."""
+
+
+@runtime_checkable
+class CopyingStore(Protocol):
+    """A store that hands out copies of its rows. Host pressure then cuts no row for the memory that they take."""
+
+    def copy_bytes(self) -> int:
+        """Bytes of copies of this store's rows that are alive now, such as state dicts.
+
+        Called from any thread, about once a second. It must not wait for a lookup or for a copy that is being made.
+        """
+
+
+@runtime_checkable
+class CopyTallyingStore(CopyingStore, Protocol):
+    """One whose copies are noticed however briefly they live, as when a saver stages a state dict and drops it."""
+
+    def copied_bytes(self) -> int:
+        """The running total of all copies, alive or not. Add each before it is filled. Called as `copy_bytes` is."""

@@ -8,7 +8,7 @@ import click
 from rich.table import Table
 
 from evictd.cli.output import console, grid, json_option, print_json
-from evictd.config import Config, load_config, offline_tables
+from evictd.config import Config, describe_reserve, load_config, offline_tables
 from evictd.config_file import read_toml
 from evictd.planned_job import read_planned_job
 from evictd_core.errors import InputError, printable
@@ -38,6 +38,8 @@ def check(path: Path, as_json: bool) -> None:
         return
     screen = console()
     screen.print(printable(f"{path} is valid{', but see below' * bool(warnings)}. {_headline(config)}"))
+    if config.memory_target == "auto":
+        screen.print(describe_reserve(config.checkpoint_copies))
     if rule.tables:
         screen.print("", _shares_table(rule, ids, None))
     else:

@@ -9,6 +9,7 @@ import click
 from rich.text import Text
 
 from evictd.cli.output import bar, console, grid, json_option, print_json
+from evictd.config import describe_reserve
 from evictd.planning import Load, PlacedTable, Plan, make_plan
 from evictd_core.accounting import PLAN_VERSION
 from evictd_core.errors import printable
@@ -56,6 +57,7 @@ def _document(made: Plan) -> dict[str, object]:
         "fits": not made.problems(),
         "problems": made.problems(),
         "memory_target": made.memory_target,
+        "checkpoint_copies": made.checkpoint_copies,
         "world_size": made.hosts.world_size,
         "ranks_each": made.hosts.ranks_each,
         "tables": {placed.table.name: table(placed) for placed in made.tables},
@@ -70,7 +72,8 @@ def _document(made: Plan) -> dict[str, object]:
 
 def _show(made: Plan) -> None:
     screen = console()
-    screen.print(f"Memory target {format_size(made.memory_target)}, with each dynamic table at its share\n")
+    screen.print(f"Memory target {format_size(made.memory_target)}, with each dynamic table at its share")
+    screen.print(describe_reserve(made.checkpoint_copies) + "\n")
     tables = (
         (
             p.table.name,
@@ -91,9 +94,10 @@ def _show(made: Plan) -> None:
     for holder, title, loads in sections:
         if loads:
             screen.print(f"\n{title}: {format_size(loads[0].usable)} usable", style="bold")
-            screen.print(
-                grid((holder, "dynamic", "static", "dense", "KJT", "used", "of usable"), _rows(loads))
-            )
+            parts = ["dynamic", "static", "dense", "KJT", "used"]
+            if any(load.copies for load in loads):
+                parts.insert(1, "copies")
+            screen.print(grid((holder, *parts, "of usable"), _rows(loads, parts)))
 
     problems = made.problems()
     screen.print("\nIt does not fit:" if problems else "\nIt fits.", style="red" if problems else "green")
@@ -103,12 +107,12 @@ def _show(made: Plan) -> None:
         screen.print(f"  and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more, which --json lists")
 
 
-def _rows(loads: Sequence[Load]) -> Iterator[list[str | Text]]:
+def _rows(loads: Sequence[Load], parts: Sequence[str]) -> Iterator[list[str | Text]]:
     """A row for each run of neighbours that read the same."""
 
     def cells(number: int) -> tuple[list[str], Text]:
         load = loads[number]
-        sizes = (load.dynamic, load.static, load.dense, load.kjt, load.used)
+        sizes = (getattr(load, part.lower()) for part in parts)
         return [format_size(size) if size else "–" for size in sizes], bar(load.used, load.usable)
 
     for (sizes, gauge), numbers in groupby(range(len(loads)), key=cells):

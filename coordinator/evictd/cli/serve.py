@@ -35,6 +35,11 @@ from evictd.config import load_config
 @click.option(
     "--reserved", metavar="FRACTION", help="The part of a host's memory that is not usable.  [default: 0.15]"
 )
+@click.option(
+    "--checkpoint-copies",
+    metavar="N",
+    help="Under auto, leave room for N copies of the tables, such as a state_dict().  [default: 0]",
+)
 @click.option("--min-free", metavar="FRACTION", help="Evict when a host has less free.  [default: 0.05]")
 @click.option(
     "--pressure-grace",

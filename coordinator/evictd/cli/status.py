@@ -14,6 +14,7 @@ from rich.text import Text
 from evictd.cli.connecting import with_client
 from evictd.cli.output import bar, console, grid, json_option, print_json
 from evictd.client import Client, as_document
+from evictd.config import describe_reserve
 from evictd_core.errors import InputError, printable
 from evictd_core.units import format_size
 from evictd_proto.v1 import operator_pb2 as operator
@@ -121,6 +122,8 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
     }
     if notes := [note for note, holds in overrides.items() if holds]:
         yield Text(f"Overrides: {', '.join(notes)} (clear-overrides undoes all)", "yellow")
+    if status.HasField("checkpoint_copies") and not compact:
+        yield Text(describe_reserve(status.checkpoint_copies))
     if status.observing:
         yield Text("Observing: nothing is commanded or limited.", "yellow")
     if status.scope == "rank":

@@ -15,7 +15,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from evictd.config import Config
+from evictd.config import Config, describe_reserve
 from evictd.daemon import operators
 from evictd.daemon.access import Tokens, listen
 from evictd.daemon.handshakes import Handshakes
@@ -120,6 +120,8 @@ async def _serve(
             memory_target=config.memory_target,
             version=VERSION,
         )
+        if config.memory_target == "auto":
+            journal.info("automatic_target", reserve=describe_reserve(config.checkpoint_copies))
         if overrides.memory_target or overrides.paused:
             journal.warn("overrides_restored", **as_fields(overrides), file=str(state_file))
 

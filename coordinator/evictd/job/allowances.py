@@ -138,6 +138,8 @@ class Allowances:
                 halts[account], host_rooms[account] = _EARLIER_RUN, 0
             elif host.shortfall > 0:
                 halts[account] = ""  # a cut is on its way
+            elif host.copy_bytes and host_rooms[account] < max(account.needed, account.demand):
+                halts[account] = ""  # its room comes back with the copies' memory, so it need not make any
         rebalancing = Rebalancing(
             host_rooms,
             self._parts,

@@ -32,19 +32,30 @@ class Host:
     min_free: int = 0
     table_bytes: int = 0
     footprint_bytes: int = 0
+    reserved_copies: int = 0
+    copy_bytes: int = 0
+    """What its ranks say that copies of their tables may hold, which is no lasting use."""
     others: deque[tuple[float, int]] = field(default_factory=deque)
-    """Rising pairs: since that time, all but the job's tables have used no less than this."""
+    """Rising pairs: since that time, all but the job's tables and their copies have used no less than this."""
     was_fine: bool = False
+
+    @property
+    def left_for_tables(self) -> int:
+        return (self.usable - self.footprint_bytes) // (1 + self.reserved_copies)
 
     @property
     def overbooked(self) -> int:
         """By how much the tables and footprints of its ranks pass its usable memory."""
-        return self.table_bytes + self.footprint_bytes - self.usable
+        return self.table_bytes - self.left_for_tables
 
     @property
     def shortfall(self) -> int:
         """The bytes that the host must get back; 0 or less if it is fine."""
         return max(self.overbooked, self.min_free - self.free) if self.total else 0
+
+    @property
+    def is_short_for_copies(self) -> bool:
+        return self.overbooked <= 0 < self.min_free - self.free <= self.copy_bytes
 
     def lasting_shortfall(self, since: float) -> int:
         """What would be left of the shortfall if all else went back to the least that it has used since then.
@@ -58,7 +69,8 @@ class Host:
 
     def describe_shortfall(self) -> str:
         if self.overbooked > 0:
-            used = format_size(self.table_bytes + self.footprint_bytes)
+            used = format_size(self.table_bytes * (1 + self.reserved_copies) + self.footprint_bytes)
+            used += " with its checkpoint_copies" * bool(self.reserved_copies)
             return f"host {self.name} uses {used} > usable {format_size(self.usable)}"
         return f"host {self.name} has {format_size(self.free)} free < {format_size(self.min_free)}"
 
@@ -69,6 +81,7 @@ class Hosts:
         self.all: dict[Hashable, Host] = {}
         self.of: dict[Worker, Host] = {}
         self._names: set[str] = set()
+        self._copy_bytes: dict[Worker, int] = {}
 
     def configure(self, config: Config) -> None:
         self._config = config
@@ -92,6 +105,7 @@ class Hosts:
         del host.workers[worker.rank]
         host.footprint_bytes -= worker.footprint.ddr.total
         host.table_bytes -= worker.bytes
+        host.copy_bytes -= self._copy_bytes.pop(worker, 0)
         if not host.workers:
             del self.all[host.key]
             self._names.remove(host.name)
@@ -106,10 +120,13 @@ class Hosts:
             self._set_total(host, total)
         host.free = free = min(total, memory.free_bytes)
         host.was_fine = host.was_fine or free >= host.min_free
+        if (copy_bytes := memory.copy_bytes) or host.copy_bytes:
+            host.copy_bytes += copy_bytes - self._copy_bytes.get(worker, 0)
+            self._copy_bytes[worker] = copy_bytes
 
         others, used, since, grace = (
             host.others,
-            total - free - host.table_bytes,
+            total - free - host.table_bytes - host.copy_bytes,
             now,
             self._config.pressure_grace,
         )
@@ -134,12 +151,13 @@ class Hosts:
         return max(0, host.free - host.min_free // 2) // sharers
 
     def automatic_target(self) -> int:
-        """The usable DDR that static tables, dense layers and inputs leave, for one replica of the model."""
+        """The usable DDR that footprints and reserved copies leave, for one replica of the model."""
         return target_from_hosts(
-            (host.usable - host.footprint_bytes, [w.assignment.most_replicas for w in host.workers.values()])
+            (host.left_for_tables, [w.assignment.most_replicas for w in host.workers.values()])
             for host in self.all.values()
         )
 
     def _set_total(self, host: Host, total: int) -> None:
         host.total, host.usable = total, usable(total, self._config.reserved)
         host.min_free = int(total * self._config.min_free)
+        host.reserved_copies = self._config.checkpoint_copies if self._config.memory_target == "auto" else 0

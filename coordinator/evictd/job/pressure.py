@@ -7,6 +7,7 @@ Growth stops as soon as a host is short. Its tables are cut only for the part of
 the grace period, only if the cut would cure it, and never below the floor of the episode. A cut is withdrawn
 when the host is fine again. An episode lasts until the host has ample room for all that it held, so a slow leak
 cannot drain the tables by one small cure after another. Tables that have grown into the shortage pay for it first.
+Memory that a checkpoint's copy of the tables holds stops growth like any other, but no row is cut for it.
 """
 
 from collections import defaultdict
@@ -138,6 +139,9 @@ class Pressure:
         for worker in workers:
             floor = np.ceil(self._shards.ids[worker.assignment.at] * config.pressure_floor).astype(np.int64)
             episode.floors[worker] = np.maximum(floor, episode.floors.get(worker, 0))
+        if host.is_short_for_copies:
+            self._withdraw(episode)
+            return State.WAITING
         if now < episode.resting_until or any(self._commands.relief_is_coming(now, w) for w in workers):
             return State.CUTTING
         shortfall = host.lasting_shortfall(since=now - config.pressure_grace)
@@ -146,13 +150,20 @@ class Pressure:
             self._withdraw(episode)
             return State.WAITING
         shortfall -= sum(map(self._relief, workers))
-        if shortfall <= 0:
+        if shortfall <= 0 or self._awaits_a_rank(host, episode, now):
             return State.WAITING
         if limits := self._plan_cut(host, episode, shortfall, now):
             self._cut(host, episode, limits, now)
             self._levels[host], episode.has_cut = limits, True
             return State.CUTTING
         return State.INCURABLE
+
+    def _awaits_a_rank(self, host: Host, episode: _Episode, now: float) -> bool:
+        """Heartbeats can be longer than the grace period, and a rank that has yet to report may hold a copy."""
+        if episode.state is not State.WAITING or host.overbooked > 0:
+            return False
+        began = min(episode.since, now - self._budget.config.pressure_grace)
+        return any(worker.live and worker.heard_at < began for worker in host.workers.values())
 
     def _relief(self, worker: Worker) -> int:
         """The bytes that a worker has been asked to free, or that one of its copies says it has freed."""

@@ -20,6 +20,7 @@ _PRESSURE = {
     State.CUTTING: "its tables are being cut",
     State.INCURABLE: "no cut can cure that, so growth is stopped",
 }
+_COPIES = "a checkpoint holds a copy of the tables, so growth is stopped and no row is cut"
 _FLOORS = {
     Floor.UNEVICTABLE_TABLES: "Tables that are not evictable leave under a tenth of the target to these",
     Floor.FIXED_BYTES: "The fixed bytes of these tables leave their rows little or nothing of their shares",
@@ -53,6 +54,7 @@ def snapshot(job: Job, now: float, limit: int = 0) -> operator.GetStatusResponse
         held_back=budget.held_back,
         hosts_under_pressure={state.value: pressure[state] for state in State if state},
         host_count=len(hosts),
+        checkpoint_copies=config.checkpoint_copies if budget.is_automatic else None,
         saving_from_more_memory=job.tuner.saving_from_more_memory,
         saving_from_advice=job.tuner.saving_from_advice,
     )
@@ -158,7 +160,8 @@ def _warnings(job: Job, status: operator.GetStatusResponse) -> Iterator[str]:
         yield f"Eviction falls short in these tables: {_some(sorted(job.commands.falling_short))}."
     short = (host for host in job.hosts.all.values() if job.pressure.state(host))
     for host in islice(short, 5):
-        yield f"Under pressure: {host.describe_shortfall()}; {_PRESSURE[job.pressure.state(host)]}."
+        outlook = _COPIES if host.is_short_for_copies else _PRESSURE[job.pressure.state(host)]
+        yield f"Under pressure: {host.describe_shortfall()}; {outlook}."
     if status.bytes > status.ceiling and not (status.observing or status.held_back):
         yield f"The tables are {format_size(status.bytes - status.ceiling)} over the ceiling."
 

@@ -160,12 +160,14 @@ class Eviction(_message.Message):
     def __init__(self, command_id: _Optional[int] = ..., tables: _Optional[_Iterable[int]] = ..., freed_ids: _Optional[_Iterable[int]] = ..., left_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ..., declined: bool = ...) -> None: ...
 
 class HostMemory(_message.Message):
-    __slots__ = ("total_bytes", "free_bytes")
+    __slots__ = ("total_bytes", "free_bytes", "copy_bytes")
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COPY_BYTES_FIELD_NUMBER: _ClassVar[int]
     total_bytes: int
     free_bytes: int
-    def __init__(self, total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ...) -> None: ...
+    copy_bytes: int
+    def __init__(self, total_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., copy_bytes: _Optional[int] = ...) -> None: ...
 
 class TableStats(_message.Message):
     __slots__ = ("table", "lookups", "misses", "turned_away", "returns", "age_buckets", "age_sum", "miss_curve", "scores")

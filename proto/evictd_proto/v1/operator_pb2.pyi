@@ -12,7 +12,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice", "held_back", "reached", "uptime_seconds", "refusals", "dropped_statistics", "hosts_under_pressure")
+    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice", "held_back", "reached", "uptime_seconds", "refusals", "dropped_statistics", "hosts_under_pressure", "checkpoint_copies")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,7 @@ class GetStatusResponse(_message.Message):
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_STATISTICS_FIELD_NUMBER: _ClassVar[int]
     HOSTS_UNDER_PRESSURE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_COPIES_FIELD_NUMBER: _ClassVar[int]
     version: str
     job: str
     memory_target: int
@@ -97,7 +98,8 @@ class GetStatusResponse(_message.Message):
     refusals: _containers.RepeatedCompositeFieldContainer[RefusalStatus]
     dropped_statistics: int
     hosts_under_pressure: _containers.ScalarMap[str, int]
-    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ..., held_back: _Optional[str] = ..., reached: bool = ..., uptime_seconds: _Optional[float] = ..., refusals: _Optional[_Iterable[_Union[RefusalStatus, _Mapping]]] = ..., dropped_statistics: _Optional[int] = ..., hosts_under_pressure: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    checkpoint_copies: int
+    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ..., held_back: _Optional[str] = ..., reached: bool = ..., uptime_seconds: _Optional[float] = ..., refusals: _Optional[_Iterable[_Union[RefusalStatus, _Mapping]]] = ..., dropped_statistics: _Optional[int] = ..., hosts_under_pressure: _Optional[_Mapping[str, int]] = ..., checkpoint_copies: _Optional[int] = ...) -> None: ...
 
 class RefusalStatus(_message.Message):
     __slots__ = ("code", "cause", "attempts", "seconds_ago")

@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Self
 
 from evictd_core.errors import InputError
@@ -15,6 +16,7 @@ from evictd_core.units import LARGEST, parse_count, parse_size
 from evictd_proto.channel import DEFAULT_ADDRESS, Credentials
 from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.connection import Connection
+from evictd_worker.agent.copies import Copies
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.machine import Agree, WorkerMachine
 from evictd_worker.agent.start import is_required, seconds_to_wait
@@ -85,7 +87,9 @@ class Agent:
         credentials = credentials or Credentials.from_environment()
         credentials.check()
         address = address or os.environ.get("EVICTD_ADDRESS") or DEFAULT_ADDRESS
-        self._connection = Connection(self._machine, address, credentials)
+        copies = Copies(stores)
+        self._free_bytes = partial(_free_bytes, copies)
+        self._connection = Connection(self._machine, copies, address, credentials)
 
         self._pid: int | None = os.getpid()
         atexit.register(self.close)
@@ -113,7 +117,7 @@ class Agent:
         """Report the counts, and carry out the commands that have arrived. Call it between training steps."""
         if self._pid is None:
             raise InputError("the agent is closed")
-        self._stores.step(self._machine, time.monotonic(), _smallest, self._connection.lock, _free_bytes)
+        self._stores.step(self._machine, time.monotonic(), _smallest, self._connection.lock, self._free_bytes)
         self._connection.nudge()
 
     def close(self) -> None:
@@ -146,10 +150,10 @@ class _LockedGate:
             return self._admit(wanted)
 
 
-def _free_bytes() -> int:
+def _free_bytes(copies: Copies) -> int:
     """In doubt there is plenty, since a cut cannot be undone."""
     memory = read_host_memory()
-    return memory.free if memory else LARGEST
+    return memory.free + copies.excused_bytes(memory.free, time.monotonic()) if memory else LARGEST
 
 
 def _smallest(request: Agree) -> list[int]:

@@ -14,6 +14,7 @@ from evictd_proto.channel import Credentials
 from evictd_proto.diagnosis import NO_ANSWER, Diagnosis, diagnose
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1.coordinator_pb2_grpc import CoordinatorServiceStub
+from evictd_worker.agent.copies import Copies
 from evictd_worker.agent.machine import WorkerMachine
 from evictd_worker.host_memory import read_host_memory
 
@@ -33,8 +34,11 @@ _WAITING = "it has let this rank in, but is still waiting for other ranks"
 
 
 class Connection:
-    def __init__(self, machine: WorkerMachine, address: str, credentials: Credentials) -> None:
-        self._machine, self._address, self._credentials = machine, address, credentials
+    def __init__(
+        self, machine: WorkerMachine, copies: Copies, address: str, credentials: Credentials
+    ) -> None:
+        self._machine, self._copies = machine, copies
+        self._address, self._credentials = address, credentials
         self.lock = threading.Lock()
         """Guards the machine and the fields below."""
         self._news = threading.Condition(self.lock)
@@ -173,7 +177,7 @@ class Connection:
             assert request is not None
             report = request.hello.report if request.HasField("hello") else request.report
             if memory := read_host_memory():
-                report.host_memory.total_bytes, report.host_memory.free_bytes = memory.total, memory.free
+                self._copies.fill(report, memory, now)
             yield request
 
     def _explain(self, code: grpc.StatusCode, details: str, *, answered: bool) -> Diagnosis:
