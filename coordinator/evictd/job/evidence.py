@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evictd.job.splitting import Floats
 from evictd_core.summaries import MAX_BANDS
@@ -39,64 +40,99 @@ class Stretch:
     """It outlasted a round, so there is no telling a rank that was late from one that stood still."""
 
 
-@dataclass
-class Sums:
-    """A table's stretches, added up with weights that fade."""
-
-    rows: Floats = field(default_factory=_bands)
-    hits: Floats = field(default_factory=_bands)
-    variance: Floats = field(default_factory=_bands)
-    """The sampling noise in each band's hits."""
-    steps: float = 0.0
-    misses: float = 0.0
-    rounds: float = 0.0
-
-    def then(self, stretch: Stretch, variance: Floats, kept: float) -> "Sums":
-        return Sums(
-            rows=self.rows * kept + stretch.rows,
-            hits=self.hits * kept + stretch.hits,
-            variance=self.variance * kept**2 + variance,
-            steps=self.steps * kept + stretch.steps,
-            misses=self.misses * kept + stretch.misses,
-            rounds=self.rounds * kept + 1,
-        )
+_SUMS = np.dtype(
+    [
+        ("rows", np.float64, MAX_BANDS),
+        ("hits", np.float64, MAX_BANDS),
+        ("variance", np.float64, MAX_BANDS),  # the sampling noise in each band's hits
+        ("steps", np.float64),
+        ("misses", np.float64),
+        ("rounds", np.float64),
+    ]
+)
+"""A table's stretches, added up with weights that fade."""
+_RECORD = np.dtype(
+    [
+        ("recent", _SUMS),
+        ("lasting", _SUMS),
+        ("hits_per_step", np.float64, MAX_BANDS),
+        ("variance_per_step", np.float64, MAX_BANDS),
+        ("usual_steps", np.float64),
+        ("rounds", np.int64),
+        ("unused_rounds", np.int64),
+    ]
+)
 
 
 class Evidence:
-    """Recent sums show a large change soon. Lasting ones show a small difference, which takes long to be sure of."""
+    """Recent sums show a large change soon. Lasting ones show a small difference, which takes long to be sure of.
+
+    It has a record for every table. Those of the latest round come first, in its order, and it speaks of them alone.
+    """
 
     def __init__(self) -> None:
-        self.recent = self.lasting = Sums()
-        self._hits_per_step, self._variance_per_step = _bands(), _bands()
-        self._usual_steps = 0.0
-        self._rounds = self._unused_rounds = 0
+        self._names: list[str] = []
+        self._all = self._records = np.zeros(0, _RECORD)
 
     @property
-    def idle(self) -> bool:
-        return self._unused_rounds >= _IDLE_ROUNDS
+    def idle(self) -> NDArray[np.bool_]:
+        return self._records["unused_rounds"] >= _IDLE_ROUNDS
 
-    def add(self, stretch: Stretch, recent_kept: float, lasting_kept: float) -> None:
-        self._rounds += 1
-        self._unused_rounds = 0 if stretch.steps else self._unused_rounds + 1
-        weight = 1 / min(self._rounds, _USUAL_ROUNDS)
-        self._usual_steps += weight * (stretch.steps - self._usual_steps)
-        # Two rounds differ by the noise of both.
-        surprise = (stretch.hits - self._hits_per_step * stretch.steps) ** 2 / 2
-        if stretch.steps:
-            self._variance_per_step += weight * (surprise / stretch.steps - self._variance_per_step)
-            self._hits_per_step = stretch.hits / stretch.steps
-        # Samples are rare and heavy, so neither a round without one nor a round with a freak may look certain.
-        variance = np.maximum(self._variance_per_step * stretch.steps, surprise)
-        self.recent = self.recent.then(stretch, variance, recent_kept)
-        self.lasting = self.lasting.then(stretch, variance, lasting_kept)
+    def sums(self, *, lasting: bool) -> NDArray[np.void]:
+        return self._records["lasting" if lasting else "recent"]
 
-    def per_round(self, sums: Sums) -> float:
+    def add(self, stretches: Mapping[str, Stretch], recent_kept: float, lasting_kept: float) -> None:
+        self._bring_forward(list(stretches))
+        rows = np.array([stretch.rows for stretch in stretches.values()])
+        hits = np.array([stretch.hits for stretch in stretches.values()])
+        steps, misses = np.array([(own.steps, own.misses) for own in stretches.values()], np.float64).T
+        variance = self._note_noise(hits, steps)
+        added = {
+            "rows": rows,
+            "hits": hits,
+            "variance": variance,
+            "steps": steps,
+            "misses": misses,
+            "rounds": 1,
+        }
+        for sums, kept in ((self.sums(lasting=False), recent_kept), (self.sums(lasting=True), lasting_kept)):
+            for name, values in added.items():
+                own = sums[name]
+                own *= kept**2 if name == "variance" else kept
+                own += values
+
+    def per_round(self, sums: NDArray[np.void]) -> Floats:
         """Turns sums into those of a usual round. Ranks report out of step, so a round may catch one twice."""
-        caught = sums.steps / max(sums.rounds * self._usual_steps, 1e-9)
-        return 1 / (sums.rounds * min(max(caught, 1 / _MOST_CAUGHT), _MOST_CAUGHT))
+        caught = sums["steps"] / np.maximum(sums["rounds"] * self._records["usual_steps"], 1e-9)
+        factors: Floats = 1 / (sums["rounds"] * caught.clip(1 / _MOST_CAUGHT, _MOST_CAUGHT))
+        return factors
 
     def forget_the_past(self) -> None:
-        self.lasting = self.recent
+        self._records["lasting"] = self._records["recent"]
+
+    def _bring_forward(self, names: list[str]) -> None:
+        if names != self._names[: len(names)]:
+            places = {name: place for place, name in enumerate(self._names)}
+            self._names = list(dict.fromkeys(names + self._names))
+            with_blank = np.append(self._all, np.zeros(1, _RECORD))
+            self._all = with_blank[[places.get(name, -1) for name in self._names]]
+        self._records = self._all[: len(names)]
+
+    def _note_noise(self, hits: Floats, steps: Floats) -> Floats:
+        """Returns the variance of these hits."""
+        records, was_used = self._records, steps > 0
+        records["rounds"] += 1
+        records["unused_rounds"] = (records["unused_rounds"] + 1) * ~was_used
+        weight = 1 / np.minimum(records["rounds"], _USUAL_ROUNDS)
+        records["usual_steps"] += weight * (steps - records["usual_steps"])
+        # Two rounds differ by the noise of both.
+        surprise = (hits - records["hits_per_step"] * steps[:, None]) ** 2 / 2
+        divisor, usual = np.maximum(steps, 1)[:, None], records["variance_per_step"]
+        usual += (weight * was_used)[:, None] * (surprise / divisor - usual)
+        np.divide(hits, divisor, out=records["hits_per_step"], where=was_used[:, None])
+        # Samples are rare and heavy, so neither a round without one nor a round with a freak may look certain.
+        variance: Floats = np.maximum(usual * steps[:, None], surprise)
+        return variance
 
 
 class Rounds:

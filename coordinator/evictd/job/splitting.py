@@ -29,8 +29,14 @@ class Curves:
     hits: Floats
 
     def at(self, shares: Floats) -> Floats:
-        """Each table's hits at its own share, or at each in its own row of shares."""
-        return np.array([np.interp(*table) for table in zip(shares, self.shares, self.hits, strict=True)])
+        """Each table's hits at its own share."""
+        tables, last = np.arange(len(shares)), self.shares.shape[1] - 1
+        passed = np.count_nonzero(self.shares <= shares[:, None], axis=1)
+        left, right = (tables, np.maximum(passed - 1, 0)), (tables, np.minimum(passed, last))
+        width = self.shares[right] - self.shares[left]
+        slope = (self.hits[right] - self.hits[left]) / np.where(width > 0, width, 1)
+        hits: Floats = slope * (shares - self.shares[left]) + self.hits[left]
+        return hits
 
     def best_split(self, total: float, floors: Floats, caps: Floats, tries: int = 2) -> Floats:
         """Put a price on a byte, and let each table buy the share that profits it most.
@@ -38,8 +44,10 @@ class Curves:
         The price at which they buy `total` gives the best split. Each table looks along its whole curve, so
         one whose hits all come at once, past a flat stretch, still gets there.
         """
-        offers = np.clip(np.column_stack([floors, self.shares]), floors[:, None], caps[:, None])
-        hits, tables = self.at(offers), np.arange(len(offers))
+        points, tables = np.column_stack([floors, self.shares]), np.arange(len(floors))
+        offers, hits = points.clip(floors[:, None], caps[:, None]), np.column_stack([floors, self.hits])
+        np.copyto(hits, self.at(floors)[:, None], where=points <= floors[:, None])
+        np.copyto(hits, self.at(caps)[:, None], where=points > caps[:, None])
 
         def bought(price: float) -> Floats:
             chosen: Floats = offers[tables, (hits - price * offers).argmax(axis=1)]
@@ -81,7 +89,10 @@ class SampledCurves(Curves):
     def at_worst(self, shares: Floats, doubt: Doubt) -> Curves:
         """What a move away from `shares` can be relied on to bring."""
         here = shares[:, None]
-        hits_here, variance_here = self.at(here), Curves(self.shares, self.variance).at(here)
+        hits_here, variance_here = (
+            self.at(shares)[:, None],
+            Curves(self.shares, self.variance).at(shares)[:, None],
+        )
         hits = (
             self.hits
             - doubt.deviations * np.sqrt(np.abs(self.variance - variance_here))

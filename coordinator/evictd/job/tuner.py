@@ -43,6 +43,7 @@ _KEPT = 0.9
 """The part of its share that a table can count on."""
 _FULL = 0.8
 """A table that holds this part of its share has use for more."""
+_NO_SETTINGS = TableConfig()
 
 
 class SplitInputs(NamedTuple):
@@ -58,7 +59,7 @@ class SplitInputs(NamedTuple):
 class Tuner:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._evidence: dict[str, Evidence] = {}
+        self._evidence = Evidence()
         self._rounds = Rounds()
         self._brought: Counts = np.zeros(0, np.int64)
         self._learned: dict[str, float] = {}
@@ -110,7 +111,7 @@ class Tuner:
         all_shares = inputs.rule.shares(inputs.ids)
         if not (tables := self._end_round(inputs, all_shares, now)):
             return False
-        split = _Split(tables, [self._evidence[table.name] for table in tables], all_shares, inputs)
+        split = _Split(tables, self._evidence, all_shares, inputs)
         best = split.curves.best_split(split.total, split.floors, split.caps)
         saving = self._advise(split, best)
         if not may_move:
@@ -142,8 +143,7 @@ class Tuner:
         proven = following or split.better(TO_START) is not None
         if proven and (goal := split.better(TO_GO_ON)) is not None:
             self._following = True
-            for name in split.names:
-                self._evidence[name].forget_the_past()  # it would only pull the shares back
+            self._evidence.forget_the_past()  # it would only pull the shares back
             return goal
         return split.better(TO_START, lasting=True)
 
@@ -164,9 +164,7 @@ class Tuner:
         missed = sum(stretches[table.name].misses * table.row_bytes for table in tables) / total
         recent_kept = 0.5 ** min(missed / memory, 1)
         lasting_kept = 0.5 ** min(missed / max(memory, LASTING_MEMORY), 1 / LASTING_ROUNDS)
-        for name, stretch in stretches.items():
-            evidence = self._evidence.get(name) or self._evidence.setdefault(name, Evidence())
-            evidence.add(stretch, recent_kept, lasting_kept)
+        self._evidence.add({table.name: stretches[table.name] for table in tables}, recent_kept, lasting_kept)
         return tables
 
     def _advise(self, split: "_Split", best: Floats) -> float:
@@ -200,7 +198,7 @@ class _Split:
     def __init__(
         self,
         tables: list[TableRule],
-        evidence: list[Evidence],
+        evidence: Evidence,
         shares: Mapping[str, int],
         inputs: SplitInputs,
     ) -> None:
@@ -209,7 +207,11 @@ class _Split:
         self.total = float(self.shares.sum())
         self.floors, self.caps = _bounds(tables, self.total, inputs.config)
         self._held = np.array([table.bytes(inputs.ids[table.name]) for table in tables], np.float64)
-        self._tables, self._evidence, self._inputs = tables, evidence, inputs
+        self._fixed_bytes = np.array([table.fixed_bytes for table in tables], np.float64)
+        self._row_bytes = np.array([_shards(table, inputs) * table.row_bytes for table in tables], np.float64)
+        """Curves are summed over the shards' steps, so a row in them stands for one on each shard."""
+        self._importance = np.array([_settings(name, inputs.config).importance for name in self.names])
+        self._evidence = evidence
         self.curves = self._curves(lasting=False)
 
     def better(self, doubt: Doubt, *, lasting: bool = False) -> Floats | None:
@@ -221,7 +223,7 @@ class _Split:
 
     def without_idle_room(self) -> Floats | None:
         """Give full tables what idle ones do not fill. That costs no row, so it needs no proof of a saving."""
-        idle = np.array([own.idle for own in self._evidence])
+        idle = self._evidence.idle
         spare = np.maximum(self.shares - np.maximum(self.floors, self._held / _KEPT), 0) * idle
         wanted = np.maximum(self.caps - self.shares, 0) * (~idle & (self._held >= _FULL * self.shares))
         if (moved := min(spare.sum(), wanted.sum())) < self.total / len(self.names) * DEFAULT_FLOOR:
@@ -235,17 +237,16 @@ class _Split:
 
     def _curves(self, *, lasting: bool) -> SampledCurves:
         """Hits are weighed by importance, and are fractions of all the tables' misses."""
-        sizes, hits, variance = np.zeros((3, len(self._tables), MAX_BANDS + 1))
-        weights, misses = np.zeros((2, len(self._tables)))
-        for number, (table, own) in enumerate(zip(self._tables, self._evidence, strict=True)):
-            sums = own.lasting if lasting else own.recent
-            row_bytes = _shards(table, self._inputs) * table.row_bytes
-            sizes[number, 0] = table.fixed_bytes
-            sizes[number, 1:] = sums.rows * (row_bytes / max(sums.steps, 1e-9))
-            hits[number, 1:], variance[number, 1:], misses[number] = sums.hits, sums.variance, sums.misses
-            weights[number] = _settings(table.name, self._inputs.config).importance * own.per_round(sums)
-        scale = weights[:, None] / max(1e-9, float(weights @ misses))
-        return SampledCurves(*np.cumsum([sizes / _KEPT, hits * scale, variance * scale**2], axis=2))
+        sums = self._evidence.sums(lasting=lasting)
+        weights = self._importance * self._evidence.per_round(sums)
+        scale = weights[:, None] / max(1e-9, float(weights @ sums["misses"]))
+        points = np.zeros((3, len(self.names), MAX_BANDS + 1))
+        sizes, hits, variance = points
+        sizes[:, 0] = self._fixed_bytes
+        sizes[:, 1:] = sums["rows"] * (self._row_bytes / np.maximum(sums["steps"], 1e-9))[:, None]
+        sizes /= _KEPT
+        hits[:, 1:], variance[:, 1:] = sums["hits"] * scale, sums["variance"] * scale**2
+        return SampledCurves(*points.cumsum(axis=2, out=points))
 
 
 def _saves_more(split: _Split, goal: Floats, saving: float) -> str:
@@ -258,7 +259,7 @@ def _shards(table: TableRule, inputs: SplitInputs) -> int:
 
 
 def _settings(name: str, config: Config) -> TableConfig:
-    return config.table(name) or TableConfig()
+    return config.table(name) or _NO_SETTINGS
 
 
 def _bounds(tables: list[TableRule], total: float, config: Config) -> tuple[Floats, Floats]:
