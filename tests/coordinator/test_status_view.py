@@ -138,7 +138,11 @@ def test_watch_refreshes_on_a_terminal_outlives_the_daemon_and_ends_on_ctrl_c():
     with Daemon("--memory-target", "1MiB") as daemon:
         command = [*EVICTD, "status", "--watch", "--address", daemon.address]
         with subprocess.Popen(
-            command, stdout=theirs, stderr=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}
+            command,
+            stdout=theirs,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"TERM": "xterm"},
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         ) as watch:
             try:
                 os.close(theirs)

@@ -105,7 +105,8 @@ def test_a_restarted_daemon_does_not_cut_again_the_rank_that_obeyed():
         daemon.kill()
         daemon.start()
         wait_until(lambda: busy.step() and daemon.history(), "the new daemon's decision")
-        wait_until(lambda: busy.step() and evaluating.step()["t"] < 5000, "the late eviction")
+        # If it called before the other rank, it gets there in two rounds.
+        wait_until(lambda: busy.step() and evaluating.step()["t"] <= 900, "the late eviction")
         assert [busy.step(), evaluating.step()] == [{"t": 900}] * 2
 
 

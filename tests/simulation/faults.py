@@ -15,7 +15,7 @@ LONGEST_FAULT = 8.0
 LONGEST_ABSENCE = 20.0
 
 
-def simulate(seed, trace=None):
+def simulate(seed, trace=None, faults=None):
     """Raises AssertionError if a promise is broken. Returns a count of what the run went through."""
     rng = random.Random(seed)
     world = World(draw(rng), rng, trace)
@@ -24,7 +24,7 @@ def simulate(seed, trace=None):
     for numbers in world.scenario.teams:
         world.after(rng.choice([0, 0, 1, 6]), lambda numbers=numbers: start_team(world, numbers))
     for _ in range(rng.randint(2, 10)):
-        world.after(rng.uniform(0, STORM), partial(strike, world, rng.choice(FAULTS)))
+        world.after(rng.uniform(0, STORM), partial(strike, world, rng.choice(faults or FAULTS)))
     world.run(STORM)
 
     world.delay = 0.01
@@ -202,9 +202,10 @@ def neighbour(world, team, rank, seconds):
 def leak(world, team, rank, seconds):
     """A neighbour that takes whatever is freed."""
     host, until = rank.host, world.now + lasting(world, seconds)
+    greed = world.rng.choice([0.05, 0.3])  # the larger reaches the floor of the episode in two cuts
 
     def grow():
-        host.neighbour += max(0, int(host.free - 0.05 * host.total + host.table_bytes / 20))
+        host.neighbour += max(0, int(host.free - 0.05 * host.total + greed * host.table_bytes))
         if world.now + 1 < until:
             world.after(1, grow)
         else:

@@ -8,6 +8,7 @@ from evictd.job import accounts, allowances, budget, commands, hosts, pressure, 
 from evictd.job.machine import CoordinatorMachine
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent import allowance, evictions, machine, room
+from tests.simulation import faults
 from tests.simulation.faults import FAULTS, simulate
 from tests.simulation.world import NOTABLE
 from tests.support.programs import ROOT
@@ -171,6 +172,14 @@ def forget_the_floor_of_an_episode(patch):
     patch.setattr(pressure.Pressure, "_next_state", forgetful)
 
 
+NEEDED_FAULTS = {
+    forget_that_a_job_was_running: [faults.three_faults],
+    cut_when_the_cause_has_passed: [faults.neighbour, faults.long_evaluation],
+    forget_the_floor_of_an_episode: [faults.leak],
+}
+"""These show only under faults that the whole mix brings together once in hundreds of seeds."""
+
+
 @pytest.mark.parametrize(
     ("break_the_logic", "complaint"),
     [
@@ -200,7 +209,7 @@ def test_the_checks_catch_broken_logic(monkeypatch, break_the_logic, complaint):
     break_the_logic(monkeypatch)
     for seed in range(300):
         try:
-            simulate(seed)
+            simulate(seed, faults=NEEDED_FAULTS.get(break_the_logic))
         except AssertionError as failure:
             if complaint in str(failure):
                 return
