@@ -1,6 +1,7 @@
 """The coordinator beside a bare grpc.aio server: CPU for a report, memory for a worker, and time to command.
 
 Workers have 100 tables and a connection each. Takes about four minutes; name `reports` or `commands` for one part.
+Name `released` too, and the released daemon takes the bare server's place.
 """
 
 import asyncio
@@ -16,12 +17,18 @@ from evictd_proto.v1 import coordinator_pb2 as pb
 REPORTS_A_SECOND = 2000
 REPORTS_A_TURN = 4096
 TURNS = 7
-COMMANDED, ROUNDS, BARE_ROUNDS = 2048, 100, 20
+PEER = "released" if "released" in sys.argv[1:] else "bare"
+COMMANDED = 2048
+ROUNDS, PEER_ROUNDS = (100, 20) if PEER == "bare" else (40, 40)
+
+
+def target_of(ratio):
+    return f" (target {ratio if PEER == 'bare' else 1})"
 
 
 async def cost_of_reports(size):
     """Microseconds of CPU for a report, and KiB for a worker, by kind of server. The two take turns."""
-    costs, memory, fleets = {"evictd": [], "bare": []}, {}, []
+    costs, memory, fleets = {"evictd": [], PEER: []}, {}, []
     async with AsyncExitStack() as stack:
         for kind in costs:
             target = stack.enter_context(server(kind))
@@ -47,14 +54,14 @@ async def cost_of_reports(size):
 
 async def reports():
     print(
-        "workers  CPU for a report, us: evictd  bare  ratio (target 1.5)"
-        "  KiB for a worker: evictd  bare  ratio (target 2)"
+        f"workers  CPU for a report, us: evictd  {PEER:.4}  ratio{target_of(1.5):13}"
+        f"  KiB for a worker: evictd  {PEER:.4}  ratio{target_of(2)}"
     )
     for size in (64, 512, 4096):
         cpu, memory = await cost_of_reports(size)
         print(
-            f"{size:7}{cpu['evictd']:30.0f}{cpu['bare']:6.0f}{cpu['evictd'] / cpu['bare']:7.2f}"
-            f"{memory['evictd']:39.0f}{memory['bare']:6.0f}{memory['evictd'] / memory['bare']:7.2f}",
+            f"{size:7}{cpu['evictd']:30.0f}{cpu[PEER]:6.0f}{cpu['evictd'] / cpu[PEER]:7.2f}"
+            f"{memory['evictd']:39.0f}{memory[PEER]:6.0f}{memory['evictd'] / memory[PEER]:7.2f}",
             flush=True,
         )
 
@@ -72,7 +79,7 @@ async def one_round(target, workers):
     for worker in workers:
         worker.on_command = on_command
     scrape = None
-    if target.kind == "evictd":
+    if target.kind != "bare":
         scrape = asyncio.create_task(asyncio.to_thread(target.daemon.get, "/metrics"))
         # So that reports meet every phase of a scrape.
         await asyncio.sleep(time.perf_counter_ns() % 20 / 1000)
@@ -98,7 +105,7 @@ async def one_round(target, workers):
 
 
 async def commands():
-    times = {"evictd": [], "bare": []}
+    times = {"evictd": [], PEER: []}
     async with AsyncExitStack() as stack:
         targets = {kind: stack.enter_context(server(kind)) for kind in times}
         fleets = {
@@ -106,23 +113,26 @@ async def commands():
             for kind in times
         }
         for number in range(ROUNDS):
-            for kind in times if number % (ROUNDS // BARE_ROUNDS) == 0 else ["evictd"]:
+            for kind in times if number % (ROUNDS // PEER_ROUNDS) == 0 else ["evictd"]:
                 times[kind].append(await one_round(targets[kind], fleets[kind]))
-    first = [round_[0] for round_ in times["evictd"]]
     print(f"{COMMANDED} workers, all {TABLES} tables evicted, a scrape under way, {ROUNDS} rounds")
-    p99 = statistics.quantiles(first, n=100, method="inclusive")[-1]
-    print(f"first command arrives: median {statistics.median(first):.0f} ms, p99 {p99:.0f} ms (target 50)")
-    for column, what in ((1, "all have arrived"), (2, "server CPU until then")):
-        ours, bare = (statistics.median(round_[column] for round_ in times[kind]) for kind in times)
+    for kind in (kind for kind in times if kind != "bare"):
+        first = [round_[0] for round_ in times[kind]]
+        p99 = statistics.quantiles(first, n=100, method="inclusive")[-1]
         print(
-            f"{what}: {ours:.0f} ms, bare {bare:.0f} ms, ratio {ours / bare:.2f}"
-            + " (target 1.5)" * (column == 1)
+            f"{kind}'s first command: median {statistics.median(first):.0f} ms, p99 {p99:.0f} ms (target 50)"
+        )
+    for column, what in ((1, "all have arrived"), (2, "server CPU until then")):
+        ours, peers = (statistics.median(round_[column] for round_ in times[kind]) for kind in times)
+        print(
+            f"{what}: {ours:.0f} ms, {PEER} {peers:.0f} ms, ratio {ours / peers:.2f}"
+            + target_of(1.5) * (column == 1)
         )
 
 
 async def main():
     for part in (reports, commands):
-        if sys.argv[1:] in ([], [part.__name__]):
+        if set(sys.argv[1:]) - {"released"} in (set(), {part.__name__}):
             await part()
 
 

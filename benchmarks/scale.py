@@ -2,10 +2,11 @@
 
 The workers are the production state machine, on connections with the production settings, all in this
 process. They send stats and miss curves too. They grow slowly while far from the trigger, then jump to near
-it and cross it. Takes about two minutes.
+it and cross it. Takes about two minutes. Name `released` to run the released daemon instead.
 """
 
 import asyncio
+import sys
 import time
 
 import grpc
@@ -98,7 +99,7 @@ async def train(workers, seconds, growth):
 
 async def main():
     workers = [Worker(rank) for rank in range(WORKERS)]
-    with server("evictd") as target:
+    with server("released" if sys.argv[1:] == ["released"] else "evictd") as target:
         daemon, began, tasks = target.daemon, time.monotonic(), []
         for rank, worker in enumerate(workers):
             tasks.append(asyncio.create_task(worker.run(target.address)))

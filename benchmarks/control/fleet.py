@@ -12,9 +12,11 @@ import grpc
 import psutil
 
 from benchmarks.control.bare_server import TABLES
+from evictd_proto import OLDEST_PROTOCOL, PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from tests.support.daemon import Daemon
+from tests.support.released import released_environment
 
 ROWS = 1000
 """In each table of each worker, at the start."""
@@ -24,13 +26,14 @@ HOST = pb.HostMemory(total_bytes=2**40, free_bytes=2**39)
 
 @contextmanager
 def server(kind, *flags):
-    """Runs on the last core, and leaves this process the others."""
+    """`kind` is "evictd", "released" or "bare". Runs on the last core, and leaves this process the others."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[-1:])
     try:
-        if kind == "evictd":
-            running = Daemon("--memory-target", "1PiB", *flags)
+        if kind != "bare":
+            env = released_environment() if kind == "released" else None
+            running = Daemon("--memory-target", "1PiB", *flags, env=env)
             address, process = running.address, running.process
         else:
             running = process = subprocess.Popen(
@@ -56,7 +59,8 @@ def hello(rank, world_size, trigger_count, tables=TABLES):
     declared = [pb.Table(name=f"table{n}", row_bytes=300, trigger_count=trigger_count) for n in range(tables)]
     return pb.AttachRequest(
         hello=pb.Hello(
-            protocol=1,
+            protocol=OLDEST_PROTOCOL,
+            newest_protocol=PROTOCOL,
             rank=rank,
             world_size=world_size,
             incarnation=f"process{rank}",
