@@ -77,20 +77,21 @@ class Account:
     def note(self, report: pb.Report) -> bool:
         """Take in a report. Returns whether the worker may need another grant."""
         self.demand, self.needs = report.demand_bytes, report.needs_bytes
-        if self.needs or report.step != self._step:
-            self.needed, self._step = self.needs, report.step
+        step, allowance = report.step, report.allowance_bytes
+        if self.needs or step != self._step:
+            self.needed, self._step = self.needs, step
         is_current, held, began_recycling = report.grant_serial == self._serial, self.worker.held, False
-        if is_current and 0 < report.allowance_bytes < (self.granted or 0):
-            self.granted = report.allowance_bytes  # the room that it freed was not its to keep after all
+        if is_current and 0 < allowance < (self.granted or 0):
+            self.granted = allowance  # the room that it freed was not its to keep after all
         if evictions := report.evictions:
             by_itself = any(eviction.command_id == 0 for eviction in evictions)
             began_recycling, self.recycling = by_itself and not self.recycling, by_itself
             if by_itself and is_current and self.granted is not None and not (self.firm and self._binding):
                 # The worker keeps the room that it frees, even if it had been told to shrink.
-                self.granted = max(self.granted, report.allowance_bytes)
+                self.granted = max(self.granted, allowance)
         if self.recycling and self.room > held:
             self.recycling = False  # it has far more room than it can have made
-        confirmed = max(report.allowance_bytes, held, self.granted or 0)
+        confirmed = max(allowance, held, self.granted or 0)
         self.booked = confirmed if is_current else max(self.booked, confirmed)
         running_low = 2 * (self.booked - held) < self._granted_room
         if running_low:

@@ -23,7 +23,7 @@ class Budget:
         self._roster, self._catalog, self._shards, self._journal = roster, catalog, shards, journal
         self.config, self.overrides = config, operator.Overrides()
         self.target = self.ceiling = 0
-        self.is_known = False
+        self.is_automatic = self.is_known = False
         """An automatic target is not known before every host is."""
         self.held_back = ""
         """Why the settings are not applied, if they would wipe the tables."""
@@ -40,13 +40,10 @@ class Budget:
             return "the daemon's settings would wipe the tables, and are held back"
         return "tables that are not evictable take the whole target" if self.exhausted else ""
 
-    @property
-    def is_automatic(self) -> bool:
-        return not self.overrides.memory_target and self.config.memory_target == "auto"
-
     def configure(self, config: Config, overrides: operator.Overrides, *, force: bool) -> None:
         """Follow it with `refresh`. `force` lets this one target past the guard, for this job."""
         self.config, self.overrides = config, overrides
+        self.is_automatic = not overrides.memory_target and config.memory_target == "auto"
         if force or overrides.memory_target != self._forced_target:
             self._forced_target = overrides.memory_target if force else None
 

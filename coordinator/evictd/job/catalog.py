@@ -167,9 +167,8 @@ class Assignment:
         # In floats, absurd counts cannot overflow.
         total = float(self.row_bytes.dot(ids)) + self._all_fixed_bytes
         check_plausible("the size of the rank's tables in bytes", total)
-        return Measure(
-            ids.view(np.int64), int(total), self.charge(ids) if self.most_replicas > 1 else int(total)
-        )
+        size = int(total)
+        return Measure(ids.view(np.int64), size, self.charge(ids) if self.most_replicas > 1 else size)
 
 
 def declarations_in(hello: pb.Hello) -> list[Declaration]:

@@ -69,8 +69,10 @@ def check_report(report: pb.Report, table_count: int) -> None:
     """All but the statistics, and the size of the counts, which is checked where they are multiplied out."""
     if len(report.ids) not in (0, table_count):
         raise malformed(f"the report has {len(report.ids)} counts for {table_count} tables")
-    largest = max(report.step, report.allowance_bytes, report.demand_bytes, report.needs_bytes)
-    check_plausible("a figure in the report", max(largest, report.host_memory.total_bytes), LARGEST)
+    total = report.host_memory.total_bytes
+    largest = max(report.step, report.allowance_bytes, report.demand_bytes, report.needs_bytes, total)
+    if largest > LARGEST:
+        check_plausible("a figure in the report", largest, LARGEST)
     if evictions := report.evictions:
         check_limit("the number of evictions in a report", len(evictions), MAX_EVICTIONS_IN_REPORT)
         for eviction in evictions:
@@ -126,8 +128,8 @@ class RateLimit:
         self._refilled = now
 
     def spend(self, now: float) -> None:
-        self._tokens = min(self._DEPTH, self._tokens + (now - self._refilled) * MAX_REPORTS_PER_SECOND) - 1
-        self._refilled = now
+        tokens = self._tokens + (now - self._refilled) * MAX_REPORTS_PER_SECOND
+        self._tokens, self._refilled = (tokens if tokens < self._DEPTH else self._DEPTH) - 1, now
         if self._tokens < 0:
             reason = f"more than {MAX_REPORTS_PER_SECOND:,} reports a second; follow the pace"
             raise Refusal(Code.RESOURCE_EXHAUSTED, reason)

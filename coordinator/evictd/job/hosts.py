@@ -33,6 +33,9 @@ class Host:
     table_bytes: int = 0
     footprint_bytes: int = 0
     reserved_copies: int = 0
+    left_for_tables: int = 0
+    shortfall: int = 0
+    """The bytes that it must get back; 0 or less if it is fine. Every report asks for it, so it is kept."""
     copy_bytes: int = 0
     """What its ranks say that copies of their tables may hold, which is no lasting use."""
     others: deque[tuple[float, int]] = field(default_factory=deque)
@@ -40,18 +43,9 @@ class Host:
     was_fine: bool = False
 
     @property
-    def left_for_tables(self) -> int:
-        return (self.usable - self.footprint_bytes) // (1 + self.reserved_copies)
-
-    @property
     def overbooked(self) -> int:
         """By how much the tables and footprints of its ranks pass its usable memory."""
         return self.table_bytes - self.left_for_tables
-
-    @property
-    def shortfall(self) -> int:
-        """The bytes that the host must get back; 0 or less if it is fine."""
-        return max(self.overbooked, self.min_free - self.free) if self.total else 0
 
     @property
     def is_short_for_copies(self) -> bool:
@@ -99,6 +93,7 @@ class Hosts:
         host = self.of[worker] = self.all[key]
         host.workers[worker.rank] = worker
         host.footprint_bytes += worker.footprint.ddr.total
+        self._set_total(host, host.total)
 
     def leave(self, worker: Worker) -> None:
         host = self.of.pop(worker)
@@ -106,6 +101,7 @@ class Hosts:
         host.footprint_bytes -= worker.footprint.ddr.total
         host.table_bytes -= worker.bytes
         host.copy_bytes -= self._copy_bytes.pop(worker, 0)
+        self._set_total(host, host.total)
         if not host.workers:
             del self.all[host.key]
             self._names.remove(host.name)
@@ -115,21 +111,19 @@ class Hosts:
         host = self.of[worker]
         host.table_bytes += grown_bytes
         if not (total := memory.total_bytes):
+            _weigh(host)
             return None
         if total != host.total:
             self._set_total(host, total)
-        host.free = free = min(total, memory.free_bytes)
+        host.free = free = free if (free := memory.free_bytes) < total else total
+        _weigh(host)
         host.was_fine = host.was_fine or free >= host.min_free
         if (copy_bytes := memory.copy_bytes) or host.copy_bytes:
             host.copy_bytes += copy_bytes - self._copy_bytes.get(worker, 0)
             self._copy_bytes[worker] = copy_bytes
 
-        others, used, since, grace = (
-            host.others,
-            total - free - host.table_bytes - host.copy_bytes,
-            now,
-            self._config.pressure_grace,
-        )
+        others, since, grace = host.others, now, self._config.pressure_grace
+        used = total - free - host.table_bytes - host.copy_bytes
         while others and others[-1][1] >= used:
             since = others.pop()[0]
         if not others or since - others[-1][0] >= grace / _STEPS_OF_A_GRACE:
@@ -161,3 +155,10 @@ class Hosts:
         host.total, host.usable = total, usable(total, self._config.reserved)
         host.min_free = int(total * self._config.min_free)
         host.reserved_copies = self._config.checkpoint_copies if self._config.memory_target == "auto" else 0
+        host.left_for_tables = (host.usable - host.footprint_bytes) // (1 + host.reserved_copies)
+        _weigh(host)
+
+
+def _weigh(host: Host) -> None:
+    overbooked, lacking = host.table_bytes - host.left_for_tables, host.min_free - host.free
+    host.shortfall = (overbooked if overbooked > lacking else lacking) if host.total else 0

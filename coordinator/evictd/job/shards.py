@@ -95,4 +95,4 @@ class Shards:
         change = ids - self.ids[cells]
         self.ids[cells] = ids
         self.totals[cells[1]] += change
-        return int(np.add.reduce(np.abs(change)))
+        return int(np.sign(change).dot(change))
