@@ -100,6 +100,17 @@ def test_a_table_on_another_rank_gives_way_while_the_rule_is_paused():
     assert late.ids["t1"] > 4500
 
 
+def test_giving_way_does_not_raise_the_allowance_of_a_worker_that_a_command_will_trim():
+    rig = Rig(TARGET, world_size=2)
+    late = rig.join(1, {"tbe": [spec("t1", placement=Placement())]}, {"t1": 4000})
+    rig.wait(4)
+    restored = rig.join(0, {"tbe": [spec("t0", placement=Placement())]}, {"t0": 20_000})
+    for _ in range(100):
+        late.step(t1=100)
+        assert restored.machine.allowance.granted + late.allowance <= 1.1 * TARGET
+    assert rig.decisions[0].state == "pending"
+
+
 def test_a_skewed_idle_table_under_its_share_keeps_every_row():
     rig = Rig(TARGET, world_size=4, cooldown=1000)
     hot, *_ = rig.join_all(TWO)

@@ -26,6 +26,11 @@ def test_the_promises_hold_through_every_fault(first):
     assert seen["checks at the ceiling itself"] > 0.75 * seen["checks"]
 
 
+@pytest.mark.parametrize("seed", [pytest.param(333, id="a copy that has just trimmed is told to give way")])
+def test_seeds_with_rare_races(seed):
+    assert simulate(seed)["checks"]
+
+
 def test_the_released_code_breaks_the_floor():
     command = [sys.executable, "-m", "tests.simulation", "--seeds", "100", "--processes", "1"]
     result = run(command, cwd=ROOT, env=released_environment(), capture_output=True, text=True, timeout=280)

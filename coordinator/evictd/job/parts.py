@@ -103,6 +103,11 @@ class Parts:
         ids = self._shards.ids[own.cells]
         return own.charge(np.where(own.evictable, np.minimum(ids, self._told[own.cells]), ids))
 
+    def is_shrinking(self, worker: Worker) -> bool:
+        """Whether a worker has a command to carry out, or one of its copies has told of an eviction before it did."""
+        own = worker.assignment
+        return own.charge(self._commands.once_obeyed(own.at).view(np.uint64)) < worker.held
+
     def entitlements(self, demands: Mapping[Worker, int]) -> dict[Worker, int]:
         """Each worker's part of the ceiling, with the unused rest of a share divided by demand."""
         survey = self._surveyed()

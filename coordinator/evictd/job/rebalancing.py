@@ -174,7 +174,9 @@ class Rebalancing:
             held = account.worker.held
             allowance = max(self._least(account), held - wanted)
             wanted -= held - allowance
-            if allowance < held:
+            # One that is trimmed by other means could grow back to this, and its room may be given out before then.
+            is_a_rise = allowance > (account.granted or 0) and self._parts.is_shrinking(account.worker)
+            if allowance < held and not is_a_rise:
                 account.give_way(allowance, self._now)
 
     def _has_all_it_gets(self, account: Account, scarce: bool) -> bool:
