@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
-from evictd_worker.distributed.rows import row_shard
+from evictd_worker.row_shards import row_shard
 from evictd_worker.tables import Table
 
 _ROW_KEYS = ("ids", "scores", "last_seen")

@@ -27,7 +27,7 @@ from evictd_core.errors import InputError
 from evictd_worker.distributed.column_blocks import ColumnBlockTBE
 from evictd_worker.distributed.groups import host_group
 from evictd_worker.distributed.replicas import ReplicatedTBE
-from evictd_worker.distributed.rows import scramble
+from evictd_worker.row_shards import scramble
 from evictd_worker.tables import DynamicTBE, Table
 from evictd_worker.torchrec.kernel import DynamicKernel, PooledLookup, SequenceLookup
 from evictd_worker.torchrec.layout import check_equal_widths, local_table

@@ -11,7 +11,7 @@ from torchrec.distributed.embedding_lookup import GroupedEmbeddingsLookup, Group
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
-from evictd_worker.distributed.rows import recover_ids
+from evictd_worker.row_shards import recover_ids
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.inputs import Request, forms
 from evictd_worker.tables.native.jit import Floats, Ints

@@ -8,7 +8,7 @@ import torch
 from evictd_core.errors import InputError
 from evictd_core.summaries import MissCurve
 from evictd_core.tables import TableSpec, TableStats
-from evictd_worker.distributed.rows import row_shard
+from evictd_worker.row_shards import row_shard
 from evictd_worker.stores import Gate
 from evictd_worker.tables import DynamicTBE
 

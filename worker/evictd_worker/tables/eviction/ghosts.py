@@ -66,14 +66,23 @@ class Ghosts:
     def fit_one(self, table: int, rows: int) -> None:
         self.fit(one_part(table, 1), np.array([rows]), 0)
 
+    def view(self, table: int) -> Ints:
+        """A table's ghosts, to read or write. It dangles once the table changes."""
+        return memory.view(self._regions[table], np.int64)
+
+    def reset(self, table: int, room: int = 0) -> None:
+        """Forget a table's ghosts. `room` is the number that are about to be written to its view."""
+        memory.set_sizes(self._regions[table : table + 1], np.array([8 * room or memory.LEAST_HASH_BYTES]))
+        self.view(table)[:] = 0
+        self._used[table] = room > 0
+
     def state(self, table: int) -> Array:
-        return memory.view(self._regions[table], np.int64).reshape(-1, WAYS).copy()
+        return self.view(table).reshape(-1, WAYS).copy()
 
     def restore(self, table: int, state: Array | None) -> None:
-        size = memory.LEAST_HASH_BYTES if state is None else state.nbytes
-        memory.set_sizes(self._regions[table : table + 1], np.array([size]))
-        memory.view(self._regions[table], np.int64)[:] = 0 if state is None else state.reshape(-1)
-        self._used[table] = state is not None
+        self.reset(table, 0 if state is None else state.size)
+        if state is not None:
+            self.view(table)[:] = state.reshape(-1)
 
 
 @inline

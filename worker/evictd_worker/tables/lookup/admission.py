@@ -51,17 +51,24 @@ class Admission:
         threads.share(_judge, parts, *arguments, work=len(ids) * threads.ID_WORK, whole=True)
         return passed
 
+    def view(self, table: int) -> Array:
+        """A table's counters, to read or write."""
+        return memory.view(self._sketches[table], np.uint8)
+
+    @property
+    def sightings(self) -> Ints:
+        """Each table's, since its counters were last halved."""
+        return self._terms["sightings"]
+
     def state(self, table: int) -> Array:
-        """The counters, then the sightings since they were last halved."""
-        sightings = np.array([self._terms["sightings"][table]], np.int64).view(np.uint8)
-        return np.append(memory.view(self._sketches[table], np.uint8), sightings)
+        return np.append(self.view(table), np.array([self.sightings[table]], np.int64).view(np.uint8))
 
     def restore(self, table: int, state: Array | None) -> None:
         """Counting starts afresh if there is no state, or if it is for a sketch of another size."""
         if state is None or len(state) != self.nbytes[table] + 8:
-            state = np.zeros(self.nbytes[table] + 8, np.uint8)
-        memory.view(self._sketches[table], np.uint8)[:] = state[:-8]
-        self._terms["sightings"][table] = state[-8:].view(np.int64)[0]
+            self.view(table)[:] = self.sightings[table] = 0
+        else:
+            self.view(table)[:], self.sightings[table] = state[:-8], state[-8:].view(np.int64)[0]
 
 
 def _sketch_bytes(table: Table) -> int:

@@ -177,6 +177,21 @@ class RowStore:
                 records["id"].copy(), values, state, records["score"].copy(), records["seen"].astype(np.int64)
             )
 
+    def view(self, table: int, rows: slice) -> Chunk:
+        """A run of rows, with weights and state that are not copied. They dangle once the table changes."""
+        self._fill(np.array([table]))
+        records = self._region(table, "records", RECORD)[rows]
+        values, state = (block[rows] for block in self._blocks(table))
+        return Chunk(records["id"], values, state, records["score"], records["seen"].astype(np.int64))
+
+    def append(self, table: int, chunk: Chunk) -> None:
+        """A faster `write`, for distinct IDs that have no rows. They enter the index when it is next needed."""
+        self._fill(np.array([table]))
+        first = int(self.counts[table])
+        self.add(one_part(table, len(chunk.ids)), np.ascontiguousarray(chunk.ids))
+        self._write(table, slice(first, None), chunk)
+        self._filled[table] = self.counts[table]
+
     def write(self, table: int, chunk: Chunk) -> None:
         """Set the rows of distinct IDs, adding those that have none. A large chunk is taken a bit at a time."""
         self._fill(np.array([table]))
@@ -212,8 +227,11 @@ class RowStore:
             )
             self._filled[tables] = counts
 
-    def _write(self, table: int, rows: Ints, chunk: Chunk) -> None:
-        (values, state), own = self._blocks(table), torch.from_numpy(rows)
+    def _write(self, table: int, rows: Ints | slice, chunk: Chunk) -> None:
+        (values, state), own = (
+            self._blocks(table),
+            rows if isinstance(rows, slice) else torch.from_numpy(rows),
+        )
         values[own] = chunk.weights.to(values.dtype)
         state[own] = 0.0 if chunk.state is None else chunk.state
         records = self._region(table, "records", RECORD)
@@ -230,7 +248,12 @@ class RowStore:
         return memory.view(self.handles[name][table], dtype)
 
     def _blocks(self, table: int) -> tuple[Tensor, Tensor]:
-        """Views of the weights and the optimizer state of a table that has rows."""
+        """Views of a table's weights and optimizer state."""
         definition, state_start = self.tables[table], int(self.handles["state_offset"][table]) // 4
-        words = torch.from_numpy(self._region(table, "blocks", np.float32)).view(int(self.counts[table]), -1)
+        blocks = self._region(table, "blocks", np.float32).reshape(-1, state_start + self.state_widths[table])
+        words = (
+            torch.from_numpy(blocks)
+            if len(blocks)
+            else torch.empty(blocks.shape, dtype=torch.float32, device="cpu")
+        )
         return words.view(definition.dtype)[:, : definition.dim], words[:, state_start:]

@@ -1,0 +1,53 @@
+"""Changing a folder so that a crash, or a reader in another process, sees it either before or after."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's list of names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a folder, and need not.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, name: Path) -> None:
+    """Give a file that is on the disk its real name, in one step that outlasts a power cut."""
+    sync(draft.parent)
+    sync(name.parent)
+    draft.replace(name)
+    sync(name.parent)
+
+
+@contextmanager
+def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Hold a folder's lock, which ends with its process. Gives False if another has it and we may not wait."""
+    descriptor, free = os.open(folder, os.O_RDONLY), True
+    try:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB * (not wait))
+        except BlockingIOError:
+            free = False
+        except OSError:
+            pass  # The file system has no locks.
+        yield free
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile would keep it.
+        os.close(descriptor)
+
+
+def remove_unless_read(folder: Path) -> None:
+    """Delete a folder unless a reader holds its lock. What cannot be deleted now is left for the next time."""
+    with suppress(OSError), locked(folder, wait=False) as free:
+        if free:
+            shutil.rmtree(folder)
