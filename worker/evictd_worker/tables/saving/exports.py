@@ -1,78 +1,85 @@
-"""Exports: the rows that changed, and the IDs that went, since the export before."""
+"""Exports as tensors: the rows that changed, and the IDs that went, since the export before."""
 
 import uuid
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from evictd_worker.tables.config import Table
 from evictd_worker.tables.native.jit import Ints
-from evictd_worker.tables.native.parts import by_table, one_part, sizes_of, where
+from evictd_worker.tables.native.parts import one_part
+from evictd_worker.tables.saving.changes import Changes, pending
 from evictd_worker.tables.saving.checksums import pack
 from evictd_worker.tables.saving.snapshots import Tensors, read_rows
 from evictd_worker.tables.storage import ABSENT, Chunk, RowStore, Selection
 
 KIND = "export"
+_CALLER = ""
+"""The follower that gets what `export` returns. The others are folders."""
 _NOTHING = np.empty(0, np.int64)
 
 
 def contents(store: RowStore, table: int, rows: Ints | None = None, evicted: Ints = _NOTHING) -> Tensors:
-    """One table's part of an export: these rows, or all, and those evicted IDs that have not come back."""
+    """One table's part of an export: these rows, or all, and the evicted IDs."""
     rows = np.arange(store.counts[table]) if rows is None else rows
-    gone = evicted[store.find(one_part(table, len(evicted)), evicted) == ABSENT]
-    return read_rows(store, table, rows, 0, ("ids", "weights")) | {"evicted": torch.from_numpy(np.sort(gone))}
+    return read_rows(store, table, rows, 0, ("ids", "weights")) | {"evicted": torch.from_numpy(evicted)}
 
 
 def apply(store: RowStore, table: int, own: Tensors, *, full: bool) -> None:
     if full:
         store.clear(table)
-    evicted = own["evicted"].numpy()
-    rows = store.find(one_part(table, len(evicted)), evicted)
-    rows = np.sort(rows[rows != ABSENT])
-    store.remove(store.select(one_part(table, len(rows)), rows))
+    remove(store, table, own["evicted"].numpy())
     store.write(table, Chunk(own["ids"].numpy(), own["weights"]))
 
 
-class Exporter:
-    """Numbers a TBE's exports. A series begins with a full export, and ends when a checkpoint is loaded.
+def remove(store: RowStore, table: int, ids: Ints) -> int:
+    """Drop the rows of those of these distinct IDs that have one, and return how many that was."""
+    rows = store.find(one_part(table, len(ids)), ids)
+    rows = np.sort(rows[rows != ABSENT])
+    store.remove(store.select(one_part(table, len(rows)), rows))
+    return len(rows)
 
-    It keeps a tombstone for each exported ID that is evicted. A reader never hears of a row that came and went between
-    two exports, so there are never more tombstones than rows at the last export.
-    """
+
+class Exporter:
+    """Numbers a TBE's exports. A series begins with a full export, and ends when a checkpoint is loaded."""
 
     def __init__(self) -> None:
-        self._series, self._number = "", 0
-        self._tombstones: list[tuple[Ints, Ints, Ints]] = []
-        """For each eviction: its tables, how many IDs each lost, and those IDs."""
+        self.changes = Changes()
+        self._number = 0
 
     def note_leaving(self, leaving: Selection) -> None:
-        if self._series:
-            parts, indices = where(leaving.parts, leaving.exported)
-            if len(indices):
-                self._tombstones.append((parts["table"].copy(), sizes_of(parts), leaving.ids[indices]))
+        self.changes.note_leaving(leaving)
 
     def export(self, tbe: str, store: RowStore, *, full: bool) -> Tensors:
-        changed = list(map(store.changed, range(len(store.tables))))
-        if any(rows is None for rows in changed):
-            self._series, self._number, full = uuid.uuid4().hex, 0, True
-        evicted = {} if full else self._evicted()
-        tables = {
-            table.name: contents(
-                store, number, None if full else changed[number], evicted.get(number, _NOTHING)
-            )
-            for number, table in enumerate(store.tables)
-        }
+        last = self.changes.last(store, _CALLER)
+        if last and last.position:
+            series = last.position
+        else:
+            series, self._number, full = uuid.uuid4().hex, 0, True
+        if last and not full:
+            parts = [contents(store, *each) for each in pending(store, last)]
+        else:
+            parts = [contents(store, number) for number in range(len(store.tables))]
+        facts = {"tbe": tbe, "series": series, "number": self._number, "full": full}
         packed = pack(
-            KIND, {"tbe": tbe, "series": self._series, "number": self._number, "full": full}, tables
+            KIND,
+            facts | {"parts": {table.name: _part(table) for table in store.tables}},
+            {table.name: own for table, own in zip(store.tables, parts, strict=True)},
         )
         self._number += 1
-        for number in range(len(store.tables)):
-            store.mark_exported(number)
-        self._tombstones.clear()
+        self.changes.confirm(self.changes.begin(store, _CALLER), series)
         return packed
 
-    def _evicted(self) -> dict[int, Ints]:
-        if not self._tombstones:
-            return {}
-        tables, sizes, ids = map(np.concatenate, zip(*self._tombstones, strict=True))
-        parts, order = by_table(np.repeat(tables, sizes))
-        return {table: ids[order[start:stop]] for table, start, stop, *_ in parts.tolist()}
+
+def _part(table: Table) -> dict[str, object]:
+    """Which rows and columns of the whole table these are. Version 0.1.0 neither writes nor reads it."""
+    if table.placement:
+        shard = [table.placement.shard, table.placement.shards]
+    else:
+        shard = (
+            [dist.get_rank(), dist.get_world_size()]
+            if dist.is_available() and dist.is_initialized()
+            else [0, 1]
+        )
+    return {"shard": shard, "columns": table.columns}

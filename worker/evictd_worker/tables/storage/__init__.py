@@ -6,6 +6,7 @@ the functions listed here.
 
 from evictd_worker.tables.storage.layout import (
     ABSENT,
+    CURSORS,
     Handles,
     age_of,
     prefetch_record,
@@ -19,6 +20,7 @@ from evictd_worker.tables.storage.store import Chunk, RowStore, Selection
 
 __all__ = [
     "ABSENT",
+    "CURSORS",
     "Chunk",
     "Handles",
     "RowStore",

@@ -24,8 +24,11 @@ RECORD = record(id=np.int64, seen=np.uint32, score=np.float32)
 """`seen` is a step modulo 2^32. `score` counts lookups, unless the trainer sets it."""
 RECORD_BYTES = RECORD.itemsize
 
-EXPORTED, UNCHANGED = 1, 2
-"""The bits of a mark."""
+CURSORS = range(4)
+"""A mark has two bits for each of these exports: the lower says that it had the row, the upper that it is unchanged."""
+EXPORTED = 0b01010101
+"""The bits that outlast a change to the row."""
+Marks: TypeAlias = Annotated[Array, np.dtype(np.uint8)]
 
 BOOKKEEPING_BYTES = RECORD_BYTES + HASH_ROW_BYTES + 1
 """What a row takes besides its block."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from evictd_worker.tables.native.jit import Flags, Floats, Ints, Scalar, inline, kernel
+from evictd_worker.tables.native.jit import Floats, Ints, Scalar, inline, kernel
 from evictd_worker.tables.native.memory import hash_suits, populate, reserve, resize
 from evictd_worker.tables.native.parts import Parts
 from evictd_worker.tables.native.primitives import (
@@ -23,6 +23,7 @@ from evictd_worker.tables.storage.layout import (
     MAX_ROWS,
     RECORD_BYTES,
     Handles,
+    Marks,
     prefetch_record,
     record_of,
     records_of,
@@ -69,7 +70,7 @@ def add(parts: Parts, handles: Handles, ids: Ints, rows: Ints) -> int:
 
 @kernel
 def describe(
-    parts: Parts, handles: Handles, rows: Ints, ids: Ints, scores: Floats, seen: Ints, exported: Flags
+    parts: Parts, handles: Handles, rows: Ints, ids: Ints, scores: Floats, seen: Ints, exported: Marks
 ) -> None:
     for part in parts:
         handle, stop = handles[part.table], part.stop
@@ -79,7 +80,7 @@ def describe(
             row = elements(rows)[i]
             own = record_of(records, row)
             elements(ids)[i], elements(scores)[i], elements(seen)[i] = own.id, own.score, own.seen
-            elements(exported)[i] = marked and marks[row] & EXPORTED != 0
+            elements(exported)[i] = marks[row] & EXPORTED if marked else 0
 
 
 @kernel

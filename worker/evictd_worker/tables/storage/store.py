@@ -15,7 +15,7 @@ from evictd_worker.tables.native.threads import ID_WORK
 from evictd_worker.tables.optimizers import METHODS, Hyperparameters, RowGradients
 from evictd_worker.tables.storage import index, layout, weights
 from evictd_worker.tables.storage import rows as row_kernels
-from evictd_worker.tables.storage.layout import ABSENT, EXPORTED, HANDLE, MAX_ROWS, RECORD, UNCHANGED
+from evictd_worker.tables.storage.layout import ABSENT, EXPORTED, HANDLE, MAX_ROWS, RECORD, Marks
 
 CHUNK_BYTES = 4 << 20
 
@@ -29,7 +29,11 @@ class Selection(NamedTuple):
     scores: Floats
     seen: Ints
     """The step of each row's last lookup, modulo 2^32."""
-    exported: Flags
+    marks: Marks
+
+    def exported(self, cursor: int) -> Flags:
+        """Which of the rows were there at the `mark_exported` for this one of `CURSORS`."""
+        return (self.marks & (0b01 << 2 * cursor)).astype(np.bool_)
 
 
 class Chunk(NamedTuple):
@@ -111,7 +115,7 @@ class RowStore:
 
     def select(self, parts: Parts, rows: Ints) -> Selection:
         count = len(rows)
-        fields = [np.empty(count, dtype) for dtype in (np.int64, np.float32, np.int64, np.bool_)]
+        fields = [np.empty(count, dtype) for dtype in (np.int64, np.float32, np.int64, np.uint8)]
         threads.share(row_kernels.describe, parts, self.handles, rows, *fields, work=count * 4)
         return Selection(parts, rows, *fields)
 
@@ -204,17 +208,24 @@ class RowStore:
         self._filled[table] = self.counts[table]
         self.prepare_to_find(parts, len(rows))
 
-    def changed(self, table: int) -> Ints | None:
-        """The rows that were added or written since `mark_exported`, or None if that was never called."""
-        if not self.handles["marked"][table]:
-            return None
-        return np.flatnonzero(self._region(table, "marks", np.uint8) & UNCHANGED == 0)
+    def all_weights(self, table: int) -> Tensor:
+        """Not a copy, and it dangles once rows are added or removed. What is written to it is not marked as changed."""
+        self._fill(np.array([table]))
+        return self._blocks(table)[0]
 
-    def mark_exported(self, table: int) -> None:
+    def is_marked(self) -> bool:
+        """Whether `mark_exported` was called for every table since it was last cleared."""
+        return bool(self.handles["marked"].all())
+
+    def changed(self, table: int, cursor: int) -> Ints:
+        """The rows that were added or written since the `mark_exported` for this one of `CURSORS`."""
+        return np.flatnonzero(self._region(table, "marks", np.uint8) & (0b10 << 2 * cursor) == 0)
+
+    def mark_exported(self, table: int, cursor: int) -> None:
         own = self.handles[table : table + 1]
         memory.set_sizes(own["marks"], own["count"])
         own["marked"] = True
-        self._region(table, "marks", np.uint8).fill(EXPORTED | UNCHANGED)
+        self._region(table, "marks", np.uint8)[:] |= 0b11 << 2 * cursor
 
     def _fill(self, tables: Ints) -> None:
         if not len(tables):

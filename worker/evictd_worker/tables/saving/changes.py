@@ -1,0 +1,92 @@
+"""What each follower of a TBE's exports has yet to hear of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from evictd_worker.tables.native.jit import Ints
+from evictd_worker.tables.native.parts import by_table, one_part, sizes_of, where
+from evictd_worker.tables.storage import ABSENT, CURSORS, RowStore, Selection
+
+_NOTHING = np.empty(0, np.int64)
+
+
+class Pending(NamedTuple):
+    table: int
+    rows: Ints
+    """Those that were added or written."""
+    evicted: Ints
+    """The IDs that went and have not come back, in rising order."""
+
+
+@dataclass(eq=False)
+class Cursor:
+    """The moment of one export, and a tombstone for each of its IDs that was evicted since.
+
+    A row that came and went in the meantime gets none, so there are never more than the export had rows.
+    """
+
+    number: int
+    follower: str
+    position: str | None = None
+    """The export's name, once it has reached the follower."""
+    tombstones: list[tuple[Ints, Ints, Ints]] = field(default_factory=list)
+    """For each eviction: its tables, how many IDs each lost, and those IDs."""
+
+
+class Changes:
+    """An export counts only once it is confirmed, so one that fails loses no change. Call these under the guard.
+
+    A follower that is forgotten needs a full export. All are when a table is cleared, and the stalest when there are
+    too few `CURSORS`.
+    """
+
+    def __init__(self) -> None:
+        self._cursors: list[Cursor] = []
+
+    def note_leaving(self, leaving: Selection) -> None:
+        for cursor in self._cursors:
+            parts, indices = where(leaving.parts, leaving.exported(cursor.number))
+            if len(indices):
+                cursor.tombstones.append((parts["table"].copy(), sizes_of(parts), leaving.ids[indices]))
+
+    def last(self, store: RowStore, follower: str) -> Cursor | None:
+        """That of the last export to reach a follower, if the changes since are known."""
+        self._forget_if_cleared(store)
+        return next((each for each in self._cursors if each.follower == follower and each.position), None)
+
+    def begin(self, store: RowStore, follower: str) -> Cursor:
+        """Note that an export has the rows as they are now."""
+        self._forget_if_cleared(store)
+        if len(self._cursors) == len(CURSORS):
+            self._cursors.remove(min(self._cursors, key=lambda each: each.position is not None))
+        cursor = Cursor(min(set(CURSORS) - {each.number for each in self._cursors}), follower)
+        for table in range(len(store.tables)):
+            store.mark_exported(table, cursor.number)
+        self._cursors.append(cursor)
+        return cursor
+
+    def confirm(self, cursor: Cursor, position: str) -> None:
+        """The export has reached its follower. Rows may have changed since it began."""
+        cursor.position = position
+        self._cursors = [each for each in self._cursors if each is cursor or each.follower != cursor.follower]
+
+    def _forget_if_cleared(self, store: RowStore) -> None:
+        if not store.is_marked():
+            self._cursors.clear()
+
+
+def pending(store: RowStore, cursor: Cursor) -> Iterator[Pending]:
+    """Each table's changes since a cursor."""
+    evicted = {}
+    if cursor.tombstones:
+        tables, sizes, ids = map(np.concatenate, zip(*cursor.tombstones, strict=True))
+        parts, order = by_table(np.repeat(tables, sizes))
+        evicted = {table: ids[order[start:stop]] for table, start, stop, *_ in parts.tolist()}
+        del ids, order
+    for table in range(len(store.tables)):
+        gone = evicted.pop(table, _NOTHING)
+        gone = np.sort(gone[store.find(one_part(table, len(gone)), gone) == ABSENT])
+        yield Pending(table, store.changed(table, cursor.number), gone)
