@@ -17,6 +17,7 @@ from evictd_worker.tables.inputs import Input, Request, Router, describe, forms
 from evictd_worker.tables.lookup.bags import sort_by_table
 from evictd_worker.tables.lookup.outputs import make_outputs
 from evictd_worker.tables.storage import RowStore
+from evictd_worker.tables.tracing import REFUSAL, untraced
 
 
 class TableGroup(nn.Module):
@@ -51,7 +52,7 @@ class TableGroup(nn.Module):
         """The names of the outputs, table by table. This is the default order of `jagged`."""
         return tuple(self._router.outputs)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def forward(self, inputs: Mapping[str, Input]) -> dict[str, Tensor]:
         """Look up each feature: `ids` for a row each, or `(ids, offsets[, weights])` for a row each bag.
 
@@ -60,7 +61,7 @@ class TableGroup(nn.Module):
         keys, request = forms.by_name(self._router, inputs)
         return dict(zip(keys, self._answer(request), strict=True))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def jagged(
         self,
         values: Tensor,
@@ -111,6 +112,9 @@ class TableGroup(nn.Module):
 
     def _access(self) -> AbstractContextManager[object]:
         return self._guard.hold(self._store.counts.any)
+
+    def __prepare_scriptable__(self) -> None:
+        raise InputError(REFUSAL)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

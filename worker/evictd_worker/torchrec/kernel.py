@@ -15,6 +15,7 @@ from evictd_worker.row_shards import recover_ids
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.inputs import Request, forms
 from evictd_worker.tables.native.jit import Floats, Ints
+from evictd_worker.tables.tracing import untraced
 from evictd_worker.torchrec.interception import is_intercepted
 from evictd_worker.torchrec.keyed import bags_of_keys, by_name
 
@@ -82,7 +83,7 @@ class DynamicKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
     def fused_optimizer(self) -> LearningRate:
         return self._optimizer
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def forward(self, features: Any) -> torch.Tensor:
         one_output = len(self._keys) == len(self._features) and not features.variable_stride_per_key()
         intercepted = is_intercepted(self.emb_module, "jagged", "add_scores")

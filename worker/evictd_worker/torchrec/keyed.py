@@ -12,6 +12,7 @@ from evictd_core.errors import InputError
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.inputs import forms
 from evictd_worker.tables.native.jit import Ints
+from evictd_worker.tables.tracing import untraced
 from evictd_worker.torchrec.interception import is_intercepted
 
 
@@ -30,7 +31,7 @@ class KeyedTBE(torch.nn.Module):
         read = [feature for table in tbe.tables.values() for feature in table.features]
         self._feature_of = dict(zip(tbe.features, read, strict=True))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def forward(self, features: Any) -> Any:
         positions = dict(zip(features.keys(), count(), strict=False))
         if missing := set(self._feature_of.values()) - positions.keys():
