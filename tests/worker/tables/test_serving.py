@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from evictd_core.errors import InputError
+from evictd_core.tables import Placement
 from evictd_worker.tables import ServingTBE, Table
 from tests.worker.tables.driving import ids, live, look, one_table, train, weights
 from tests.worker.tables.test_checkpoints import through_a_file
@@ -111,3 +112,33 @@ def test_a_reader_may_hold_16_bit_rows_and_lookups_never_change_it():
     assert torch.equal(rows, torch.cat([weights(tbe, 1).half().float(), torch.zeros(1, 4)]))
     assert not rows.requires_grad
     assert live(serving) == [1]
+
+
+def trained_part(**options):
+    tbe = one_table(**options)
+    train(tbe, 1)
+    return tbe
+
+
+def test_a_second_row_shard_is_refused_rather_than_erasing_the_first():
+    first, second = (trained_part(placement=Placement(shard=shard, shards=2)) for shard in range(2))
+    train(second, 2)
+    serving = reader()
+    serving.apply_export(first.export())
+    with pytest.raises(InputError, match=r"would erase shard 0 of 2.*save_export"):
+        serving.apply_export(second.export())
+    with pytest.raises(InputError, match="would erase shard 0 of 2"):
+        reader(placement=Placement(shards=2)).apply_export(second.export(full=True))
+    assert live(serving) == [1]
+    serving.apply_export(first.export())
+    serving.apply_export(trained_part(placement=Placement(shards=3)).export())  # The job has restarted.
+
+
+@pytest.mark.parametrize("columns", [None, range(4)])
+def test_other_columns_are_refused(columns):
+    export = trained_part(columns=range(4, 8)).export()
+    with pytest.raises(
+        InputError, match=r"columns \[4, 5, 6, 7\] of table 't', and this copy has \[0, 1, 2, 3\]"
+    ):
+        reader(columns=columns).apply_export(export)
+    reader(columns=range(4, 8)).apply_export(export)

@@ -1,18 +1,26 @@
 """The read-only copy of a TBE that follows its exports."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
+from evictd_core.tables import Placement
 from evictd_worker.tables.base import TableGroup
-from evictd_worker.tables.config import DTYPES, Table
+from evictd_worker.tables.config import DTYPES, Table, check_choice
+from evictd_worker.tables.frozen import FrozenTBE
+from evictd_worker.tables.inputs import Request
+from evictd_worker.tables.lookup.bags import sort_by_table
+from evictd_worker.tables.lookup.outputs import make_outputs
 from evictd_worker.tables.saving import exports
 from evictd_worker.tables.saving.checksums import check_same, unpack
 from evictd_worker.tables.saving.exports import KIND
 from evictd_worker.tables.saving.snapshots import Tensors, check_ids, check_tensor
 from evictd_worker.tables.storage import RowStore
+
+_MERGING = "save_export and load_export in evictd_worker.distributed bring a job's parts together"
 
 
 class ServingTBE(TableGroup):
@@ -21,9 +29,17 @@ class ServingTBE(TableGroup):
     Give it the trainer's name and tables; their `dtype` may differ. It is empty until its first export.
     """
 
+    # These have defaults here, since what version 0.1.0 pickled lacks them.
+    _position: str | None = None
+    """Which of a folder's exports the rows are those of, if any."""
+    _shards: Mapping[str, list[int]] = {}
+    """For each table, the row shard and the number of shards that `apply_export` has taken it from."""
+    _torn = False
+    """Whether a change of rows has begun and not ended."""
+
     def __init__(self, name: str, tables: Iterable[Table]) -> None:
         super().__init__(name, tables)
-        self._make_store()
+        self._store = self._new_store()
         self._series = ""
         self._applied: dict[str, int] = {}
         """The number of the last export applied, for each series."""
@@ -37,11 +53,53 @@ class ServingTBE(TableGroup):
             own["ids"], own["evicted"] = check_ids(name, own["ids"]), check_ids(name, own["evicted"])
             shape = len(own["ids"]), self._tables[name].dim
             own["weights"] = check_tensor(name, "weights", own["weights"], DTYPES, shape)
+        parts = facts.get("parts", {})
         with self._access():
+            for name, part in parts.items():
+                self._check_part(self._tables[name], part["shard"], part["columns"])
             self._check_turn(facts["series"], facts["number"], full=facts["full"])
+            self._begin_change()
             self._write(tables, full=facts["full"])
-            self._series = facts["series"]
+            self._end_change(None)
+            self._series, self._shards = (
+                facts["series"],
+                {name: part["shard"] for name, part in parts.items()},
+            )
             self._applied[self._series] = facts["number"]
+
+    def freeze(self, dtype: torch.dtype | None = None) -> FrozenTBE:
+        """A copy of the rows as they are now, in a module of plain torch operators that is called in the same ways.
+
+        `dtype` is how it keeps weights: by default as each table does, and with `torch.int8` a scale for each row.
+        """
+        check_choice(f"TBE {self.name!r}", "dtype", dtype, (None, *DTYPES, torch.int8))
+        with self._access():
+            self._check_whole()
+            return FrozenTBE(self._router, self._store, dtype).eval()
+
+    def _answer(self, request: Request) -> Sequence[Tensor]:
+        with self._access():
+            self._check_whole()
+            bags = sort_by_table(request)
+            return make_outputs(self._store, request, bags, self._store.find(bags.tables, bags.ids))
+
+    def _check_part(self, table: Table, shard: list[int], columns: list[int] | None) -> None:
+        there, here = (list(each or range(table.dim)) for each in (columns, table.columns))
+        if there != here:
+            raise InputError(
+                f"the export has columns {there!r:.80} of table {table.name!r}, and this copy has {here!r:.80}; "
+                f"give its Table the same columns=, or note that {_MERGING}"
+            )
+        own, held = table.placement or Placement(), self._shards.get(table.name, shard)
+        if own.shards > 1 and shard[1] > 1:
+            held, clash = [own.shard, own.shards], [own.shard, own.shards] != shard
+        else:
+            clash = held[1] == shard[1] and held != shard  # Another number of shards is a job that restarted.
+        if clash:
+            raise InputError(
+                f"the export has row shard {shard[0]} of {shard[1]} of table {table.name!r}, and would erase "
+                f"shard {held[0]} of {held[1]}, which this copy serves; {_MERGING}"
+            )
 
     def _check_turn(self, series: str, number: int, *, full: bool) -> None:
         last = self._applied.get(series, -1)
@@ -52,20 +110,60 @@ class ServingTBE(TableGroup):
         if not full and number != last + 1:
             raise InputError(f"export {number} cannot follow export {last}: export {last + 1} is missing")
 
+    def _check_whole(self) -> None:
+        if self._torn:
+            raise RuntimeError(
+                f"TBE {self.name!r} holds part of an export, since loading it failed halfway; load a full one"
+            )
+
+    def _begin_change(self) -> None:
+        """Until `_end_change`, the rows are those of no export. Hold the guard from one to the other."""
+        self._torn, self._position, self._series, self._shards = True, None, "", {}
+
+    def _end_change(self, position: str | None) -> None:
+        self._torn, self._position = False, position
+
     def _write(self, tables: Mapping[str, Tensors], *, full: bool) -> None:
         for name, own in tables.items():
             exports.apply(self._store, self._numbers[name], own, full=full)
 
-    def _make_store(self) -> None:
-        self._store = RowStore(list(self._tables.values()), seed=0, state_widths=[0] * len(self._tables))
+    def _new_store(self) -> RowStore:
+        return RowStore(list(self._tables.values()), seed=0, state_widths=[0] * len(self._tables))
+
+    def _stored_facts(self) -> dict[str, Any]:
+        """What a checkpoint keeps beside the rows, so that its reader goes on from the same export."""
+        self._check_whole()
+        return {
+            "holds": self._holds(),
+            "position": self._position,
+            "series": self._series,
+            "applied": dict(self._applied),
+            "shards": dict(self._shards),
+        }
+
+    def _rows_loaded(self, facts: Mapping[str, Any] | None) -> None:
+        """Rows that were saved by anything but a copy like this one are no base for a delta."""
+        self._begin_change()
+        self._applied, position = {}, None
+        if facts and facts.get("holds") == self._holds():
+            self._series, self._applied = facts["series"], dict(facts["applied"])
+            self._shards, position = dict(facts["shards"]), facts["position"]
+        self._end_change(position)
+
+    def _holds(self) -> dict[str, list[object]]:
+        holds: dict[str, list[object]] = {}
+        for name, table in self._tables.items():
+            own = table.placement or Placement()
+            holds[name] = [own.shard, own.shards, table.dim, list(table.columns or ()), str(table.dtype)]
+        return holds
 
     def __getstate__(self) -> dict[str, Any]:
         with self._access():
             contents = {name: exports.contents(self._store, number) for name, number in self._numbers.items()}
-            return super().__getstate__() | {"_contents": contents}
+            return super().__getstate__() | {"_contents": contents, "_applied": dict(self._applied)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = state.pop("_contents")
         super().__setstate__(state)
-        self._make_store()
+        self._store = self._new_store()
         self._write(contents, full=True)
