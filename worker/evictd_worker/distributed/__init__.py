@@ -1,7 +1,17 @@
-"""Dynamic tables across ranks: replicas, row shards and checkpoints."""
+"""Dynamic tables across ranks: replicas, row shards, checkpoints and exports."""
 
 from evictd_worker.distributed.checkpoint import load_checkpoint, save_checkpoint
+from evictd_worker.distributed.exports import ExportReport, between_exports, load_export, save_export
 from evictd_worker.distributed.replicas import ReplicatedTBE
 from evictd_worker.row_shards import row_shard
 
-__all__ = ["ReplicatedTBE", "load_checkpoint", "row_shard", "save_checkpoint"]
+__all__ = [
+    "ExportReport",
+    "ReplicatedTBE",
+    "between_exports",
+    "load_checkpoint",
+    "load_export",
+    "row_shard",
+    "save_checkpoint",
+    "save_export",
+]

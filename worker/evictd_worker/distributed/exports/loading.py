@@ -1,0 +1,167 @@
+"""The server's end. All that it needs is checked first, and then applied one export at a time."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from evictd_core.errors import InputError
+from evictd_worker.distributed import files
+from evictd_worker.distributed.exports import contents, listing
+from evictd_worker.distributed.exports.edits import Edit, Source
+from evictd_worker.distributed.exports.listing import Entry, ExportReport
+from evictd_worker.tables import ServingTBE
+from evictd_worker.tables.storage import RowStore
+
+SMALL_BYTES = 32 << 20
+"""So much memory is spent to keep lookups from waiting for the disk."""
+
+_Positions = dict[ServingTBE, str | None]
+
+
+class NoExportError(InputError, FileNotFoundError):
+    """The folder has none yet."""
+
+
+class _OvertakenError(Exception):
+    """Another thread has changed the rows."""
+
+
+def load_export(
+    module: torch.nn.Module, folder: str | os.PathLike[str], *, second_copy: bool = False
+) -> ExportReport:
+    """Bring a `ServingTBE`, or all those in a module, to the latest export that `save_export` published.
+
+    Tables are matched by name. Other threads may go on serving, and wait only while rows change. A full copy takes
+    the place of the old rows; with `second_copy` it is built beside them, so that lookups need not wait for it.
+
+    A damaged export raises `InputError` and changes nothing. A folder without one raises `FileNotFoundError`.
+    """
+    folder, tbes, done = Path(folder), _serving_tbes(module), ExportReport(0)
+    while True:
+        # In this order, a position is never newer than the listing.
+        positions = {tbe: tbe._position for tbe in tbes}
+        if (listed := listing.read(folder)) is None:
+            raise NoExportError(f"{folder} has no export; save_export writes one")
+        try:
+            with ExitStack() as locks:
+                steps = []
+                for entry, takers in _route(listed.entries, positions):
+                    locks.enter_context(files.locked(folder / entry.name, shared=True))
+                    steps.append(_Step(folder, entry, takers))
+                for step in steps:
+                    step.prepare(alone=len(steps) == 1, second_copy=second_copy)
+                for step in steps:
+                    done = step.take(done)
+            return replace(done, number=listed.entries[-1].number)
+        except _OvertakenError:
+            continue
+        except FileNotFoundError as error:
+            if listing.read(folder) == listed:  # If not, it was compacted away before we had its lock.
+                raise InputError(f"the export in {folder} is damaged: {error.filename} is missing") from error
+
+
+@contextmanager
+def between_exports(module: torch.nn.Module) -> Iterator[None]:
+    """Within it, all the module's `ServingTBE`s stay at one export. One thread at a time is let in.
+
+    Give it the same module as `load_export`.
+    """
+    with _holding(_serving_tbes(module)):
+        yield
+
+
+def _serving_tbes(module: torch.nn.Module) -> list[ServingTBE]:
+    inside = module.modules() if isinstance(module, torch.nn.Module) else ()
+    if not (tbes := [each for each in inside if isinstance(each, ServingTBE)]):
+        raise InputError(f"exports go into a ServingTBE, and this {type(module).__name__} holds none")
+    return tbes
+
+
+@contextmanager
+def _holding(tbes: Iterable[ServingTBE]) -> Iterator[None]:
+    with ExitStack() as guards:
+        for tbe in sorted(tbes, key=id):
+            guards.enter_context(tbe._access())
+        yield
+
+
+def _route(entries: Sequence[Entry], positions: _Positions) -> Iterator[tuple[Entry, _Positions]]:
+    """The entries to apply, each with the TBEs that take it and where they will be by then."""
+    positions = dict(positions)
+    for place, entry in enumerate(entries):
+        if entry.full:
+            onward = {later.id for later in entries[place:]}
+            takers = {tbe: position for tbe, position in positions.items() if position not in onward}
+        else:
+            takers = {tbe: position for tbe, position in positions.items() if position == entry.after}
+        if takers:
+            yield entry, takers
+            positions |= dict.fromkeys(takers, entry.id)
+
+
+class _Step:
+    """One full copy or delta, on its way into the TBEs that take it."""
+
+    def __init__(self, folder: Path, entry: Entry, takers: _Positions) -> None:
+        self._entry, self._takers = entry, takers
+        self._source = Source(folder / entry.name, list(takers))
+        self._staged: dict[ServingTBE, RowStore] = {}
+        self._rows = self._evicted = 0
+
+    def prepare(self, *, alone: bool, second_copy: bool) -> None:
+        """Find any damage, while lookups go on."""
+        if self._entry.full and (second_copy or self._held_bytes() <= SMALL_BYTES):
+            self._staged = {tbe: tbe._new_store() for tbe in self._takers}
+            self._apply(self._source.edits(contents.reused_memory()), self._staged)
+        elif not (alone and self._source.nbytes <= SMALL_BYTES):  # `take` reads such a one before it begins.
+            self._source.verify()
+
+    def take(self, done: ExportReport) -> ExportReport:
+        edits: Iterable[Edit] = ()
+        if not self._staged:
+            small = self._source.nbytes <= SMALL_BYTES
+            edits = (
+                list(self._source.edits(contents.new_memory))
+                if small
+                else self._source.edits(contents.reused_memory())
+            )
+        with _holding(self._takers):
+            if any(tbe._position != position for tbe, position in self._takers.items()):
+                raise _OvertakenError
+            for tbe in self._takers:
+                tbe._begin_change()
+                if self._staged:
+                    tbe._store, self._staged[tbe] = self._staged[tbe], tbe._store
+                elif self._entry.full:
+                    for table in range(len(tbe.tables)):
+                        tbe._store.clear(table)
+            self._apply(edits, {tbe: tbe._store for tbe in self._takers})
+            for tbe in self._takers:
+                tbe._end_change(self._entry.id)
+        self._staged.clear()  # Only now, since giving the old rows back takes time.
+        time.sleep(0)  # Lookups that waited get their turn before the next step.
+        full = self._entry.full
+        return ExportReport(
+            done.number,
+            done.full or full,
+            done.deltas + (not full),
+            done.rows + self._rows,
+            done.evicted + self._evicted,
+        )
+
+    def _held_bytes(self) -> int:
+        with _holding(self._takers):
+            return sum(int((tbe._store.counts * tbe._store.row_bytes).sum()) for tbe in self._takers)
+
+    def _apply(self, edits: Iterable[Edit], stores: Mapping[ServingTBE, RowStore]) -> None:
+        for edit in edits:
+            rows, evicted = edit.apply(stores[edit.target.tbe], full=self._entry.full)
+            self._rows, self._evicted = self._rows + rows, self._evicted + evicted
+        for store in stores.values():
+            store.prepare_to_find(*store.all_rows(np.arange(len(store.tables))))

@@ -1,0 +1,202 @@
+"""One rank's share of an export: what it holds, and writing that out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evictd_core.errors import InputError
+from evictd_core.tables import Placement
+from evictd_worker.distributed.exports import contents
+from evictd_worker.distributed.exports.columns import columns_of, runs_of
+from evictd_worker.distributed.exports.contents import FRAME_BYTES, Piece, Writer
+from evictd_worker.distributed.exports.listing import Entry
+from evictd_worker.distributed.exports.planning import Part
+from evictd_worker.row_shards import row_shard
+from evictd_worker.tables import DynamicTBE, Table
+from evictd_worker.tables.native.jit import Ints
+from evictd_worker.tables.native.parts import one_part
+from evictd_worker.tables.saving.changes import Cursor, Pending, pending
+from evictd_worker.tables.saving.frames import Tensors
+from evictd_worker.tables.storage import ABSENT, RowStore
+
+_IDS_A_FRAME = FRAME_BYTES // 32
+"""At most. Routing or finding them takes a few arrays of that length."""
+
+
+class Suspects(NamedTuple):
+    """Where a rank wrote those of its IDs that another row shard might hold too."""
+
+    table: str
+    shard: int
+    file: str
+    span: contents.Span
+
+
+@dataclass
+class Written:
+    """Of one full copy or delta."""
+
+    sizes: dict[str, int] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    suspects: list[Suspects] = field(default_factory=list)
+    rows: int = 0
+    evicted: int = 0
+
+
+class Output:
+    """One rank's files in one full copy or delta."""
+
+    def __init__(self, folder: Path, entry: Entry, rank: int, opened: ExitStack) -> None:
+        if not (folder / entry.name).is_dir():
+            raise InputError(f"rank {rank} does not see what rank 0 writes there; all ranks need one folder")
+        self.entry, self._written, self._opened = entry, Written(), opened
+        self._rows = opened.enter_context(Writer(folder / entry.name / f"{rank}.rows"))
+        self._suspects: Writer | None = None
+
+    def add(self, store: RowStore, number: int, placement: Placement, changes: Pending | None) -> None:
+        """Write a table's changes, or else all its rows."""
+        table, weights, written = store.tables[number], store.all_weights(number), self._written
+        gone = torch.from_numpy(changes.evicted if changes else np.empty(0, np.int64))
+        evicted = self._rows.write({"ids": gone[span]} for span in _spans(len(gone), 8))
+        first_suspect = self._suspects.size if self._suspects else 0
+        routed = not len(_strays_among(gone, placement))
+
+        def frames() -> Iterator[Tensors]:
+            nonlocal routed
+            for rows, ids in _frames_of(store, number, changes):
+                strays = _strays_among(ids, placement)
+                routed = routed and not len(strays)
+                # An ID in its own shard can meet only a stray, which may be one of an earlier export.
+                self._note_suspects(strays if self.entry.routed or placement.shards == 1 else ids)
+                chosen = weights[rows] if isinstance(rows, slice) else weights.index_select(0, rows)
+                yield {"ids": ids, "weights": chosen}
+
+        rows = self._rows.write(frames())
+        if self._suspects and self._suspects.size > first_suspect:
+            span = first_suspect, self._suspects.size
+            written.suspects.append(Suspects(table.name, placement.shard, self._suspects.path.name, span))
+        columns, file = runs_of(columns_of(table)), self._rows.path.name
+        written.pieces.append(
+            Piece(table.name, placement.shard, placement.shards, columns, routed, file, evicted, rows)
+        )
+        if placement.block == 0:
+            written.rows += len(changes.rows) if changes else int(store.counts[number])
+            written.evicted += len(gone)
+
+    def finish(self) -> Written:
+        self._rows.sync()
+        self._written.sizes[self._rows.path.name] = self._rows.size
+        return self._written
+
+    def _note_suspects(self, ids: Tensor) -> None:
+        if len(ids):
+            if not self._suspects:
+                self._suspects = self._opened.enter_context(Writer(self._rows.path.with_suffix(".suspects")))
+            self._suspects.write([{"ids": ids}])
+
+
+class Share:
+    """The tables of one TBE that this rank writes, which `placements` has by their numbers."""
+
+    def __init__(self, tbe: DynamicTBE, placements: Mapping[int, Placement], follower: str) -> None:
+        self._tbe, self._placements, self._follower = tbe, placements, follower
+        self._cursor: Cursor
+
+    def describe(self, *, declared: bool) -> list[Part]:
+        with self._tbe._access():
+            store = self._tbe._store
+            last = self._tbe._exporter.changes.last(store, self._follower)
+            counts = (
+                {each.table: (len(each.rows), len(each.evicted)) for each in pending(store, last)}
+                if last
+                else {}
+            )
+            return [
+                Part(
+                    (table := store.tables[number]).name,
+                    placement.shard,
+                    placement.shards,
+                    runs_of(columns_of(table)),
+                    declared or table.placement is not None,
+                    _row_bytes(table),
+                    int(store.counts[number]),
+                    last.position if last else None,
+                    *counts.get(number, (0, 0)),
+                )
+                for number, placement in self._placements.items()
+            ]
+
+    def write(self, outputs: Sequence[Output]) -> None:
+        with self._tbe._access():
+            store, changes = self._tbe._store, self._tbe._exporter.changes
+            for output in outputs:
+                if output.entry.full:
+                    for number, placement in self._placements.items():
+                        output.add(store, number, placement, None)
+                    continue
+                last = changes.last(store, self._follower)
+                if not last or last.position != output.entry.after:
+                    raise InputError(
+                        f"another thread replaced the rows of TBE {self._tbe.name!r}; export again"
+                    )
+                for each in pending(store, last):
+                    if each.table in self._placements:
+                        output.add(store, each.table, self._placements[each.table], each)
+            self._cursor = changes.begin(store, self._follower)
+
+    def check_suspects(self, export: Path, suspects: Sequence[Suspects]) -> None:
+        """A server has one row for an ID. So no two shards may have one each."""
+        memory = contents.reused_memory()
+        for each in suspects:
+            number = self._tbe._numbers.get(each.table, -1)
+            if number not in self._placements or (shard := self._placements[number].shard) == each.shard:
+                continue
+            for chunk in contents.read_frames(export / each.file, each.span, memory):
+                ids = chunk["ids"].numpy()
+                with self._tbe._access():
+                    shared = ids[self._tbe._store.find(one_part(number, len(ids)), ids) != ABSENT]
+                if len(shared):
+                    raise InputError(
+                        f"table {each.table!r} has ID {shared[0]} in row shards {shard} and {each.shard}; "
+                        "send each ID to one shard, as row_shard does, or use ReplicatedTBE for copies"
+                    )
+
+    def confirm(self, position: str) -> None:
+        with self._tbe._access():
+            self._tbe._exporter.changes.confirm(self._cursor, position)
+
+
+def _frames_of(
+    store: RowStore, number: int, changes: Pending | None
+) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """The rows of each frame, and their IDs."""
+    count = len(changes.rows) if changes else int(store.counts[number])
+    for span in _spans(count, _row_bytes(store.tables[number])):
+        if changes:
+            rows: Ints = changes.rows[span]
+            yield (
+                torch.from_numpy(rows),
+                torch.from_numpy(store.select(one_part(number, len(rows)), rows).ids),
+            )
+        else:
+            yield span, torch.from_numpy(store.view(number, span).ids)
+
+
+def _strays_among(ids: Tensor, placement: Placement) -> Tensor:
+    """Those that `row_shard` would send elsewhere."""
+    return ids[:0] if placement.shards == 1 else ids[row_shard(ids, placement.shards) != placement.shard]
+
+
+def _spans(count: int, each_bytes: int) -> Iterator[slice]:
+    each = min(FRAME_BYTES // each_bytes, _IDS_A_FRAME)
+    return (slice(start, start + each) for start in range(0, count, each))
+
+
+def _row_bytes(table: Table) -> int:
+    return 8 + table.dim * table.dtype.itemsize
