@@ -164,7 +164,7 @@ def cut_without_grace(patch):
 
 
 def cut_when_the_cause_has_passed(patch):
-    patch.setattr(evictions._Queued, "holds", lambda self, free_bytes: True)
+    patch.setattr(evictions.Evictions, "_holding", lambda self, free_bytes: self._queued)
 
 
 def forget_the_floor_of_an_episode(patch):

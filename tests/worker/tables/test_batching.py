@@ -107,20 +107,30 @@ def calls_of_agent_steps(tables, placement):
     stores.run(machine.start(stores.counts()), attrgetter("values"), nullcontext())
     stores.set_gate(machine)
 
-    def steps():
-        for now in range(4):
-            tbe.observe(dict.fromkeys(tbe.tables, torch.tensor([now])))
+    def steps(times):
+        for now in times:
+            tbe.observe(dict.fromkeys(tbe.tables, torch.arange(10) + 10 * now))
             stores.step(machine, now, attrgetter("values"))
 
     tbe.observe(dict.fromkeys(tbe.tables, torch.tensor([-1])))
-    return calls_in(steps)
+    calls = calls_in(lambda: steps(range(4)))
+    command = pb.Command(id=1, tables=range(tables), keep_ids=[30] * tables)
+    machine.receive(pb.AttachResponse(command=command), 4)
+    calls += calls_in(lambda: steps([4]))
+    assert set(tbe.counts().values()) == {30}
+    full = pb.Grant(allowance_bytes=machine.allowance.held, firm=True, part_ids=[30] * tables)
+    machine.receive(pb.AttachResponse(grant=full), 5)
+    return calls + calls_in(lambda: steps(range(5, 9)))
 
 
 @pytest.mark.parametrize("placement", [None, Placement(replicas=2, copy_ranks=(0, 1))])
-def test_an_agents_step_makes_a_fixed_number_of_calls(placement):
+def test_an_agents_step_makes_a_fixed_number_of_calls(placement, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_WORK", 2**62)
+    calls_of_agent_steps(1, placement)  # A logger's first call fills a cache.
     few, many = calls_of_agent_steps(10, placement), calls_of_agent_steps(200, placement)
     assert few == many
     assert few["DynamicTBE.miss_curves"] == 1
+    assert few["DynamicTBE.evict"] > 1, "the command, and then a full worker's own evictions"
 
 
 def test_the_agent_believes_a_subclass_that_counts_for_itself():

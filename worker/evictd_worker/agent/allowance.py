@@ -55,6 +55,7 @@ class Allowance:
         """`limit` holds until the first grant, and is in real bytes."""
         self._demand = Demand([spec.name for spec in specs])
         self._evictable = np.array([spec.evictable for spec in specs], np.bool_)
+        self._all_evictable = bool(self._evictable.all())
         self._row_bytes = [spec.row_bytes for spec in specs]
         self._row_bytes_by_name = {spec.name: spec.row_bytes for spec in specs}
         self._fixed_bytes = [spec.fixed_bytes for spec in specs]
@@ -89,6 +90,7 @@ class Allowance:
         self._turned_away = self._step = self._full_until = self._short_until = self._recycling_until = 0
         self._made: Counts | int = 0
         """The rows that each table gave up for room at the end of the last step."""
+        self._known_outlook: tuple[Counts, Counts] | None = None
         self.set_parts([UNLIMITED // 2] * len(specs))
         self.recount(ids)
 
@@ -177,24 +179,34 @@ class Allowance:
 
     def _claims(self, pool: Pool, new: Counts, room: int) -> list[Counts]:
         """Rising tiers of claims on a pool's room. Once it is full, tables that have yet to ask have theirs too."""
-        ids, so_far = np.array(self._ids, np.int64), self._demand.so_far()
-        expected = self._demand.expected(ids)
+        (ids, expected), so_far = self._outlook(), self._demand.so_far()
+        to_come = (expected - so_far) * (self._demand.last() > 0) * (self._step < pool.full_until)
+        claims = np.where(new > 0, new, to_come[pool.tables])
+        if np.maximum(claims, 0) @ self.costs[pool.tables] <= room:
+            return [new]
         made = np.minimum(self._made, affordable(ids + self._made, expected))
         even = np.minimum(expected, room // len(pool.tables) // self.costs)
         tiers = made, affordable(ids, expected) * self._evictable, even, expected
-        to_come = (expected - so_far) * (self._demand.last() > 0) * (self._step < pool.full_until)
-        claims = np.where(new > 0, new, to_come[pool.tables])
         return [*(np.minimum(claims, (tier - so_far)[pool.tables]) for tier in tiers), new]
 
     def _spare_recycled_room(self, pool: Pool, new: Counts, room: int) -> Counts:
         """Room that an unevictable table takes never comes back, so it leaves what the others would pay for again."""
-        evictable, costs = self._evictable[pool.tables], self.costs[pool.tables]
-        if evictable.all() or self._step >= pool.full_until:
+        if self._all_evictable or self._step >= pool.full_until:
             return new
-        ids = np.array(self._ids, np.int64)
-        usual = affordable(ids + self._made, self._demand.expected(ids)) - self._demand.so_far()
+        evictable, costs = self._evictable[pool.tables], self.costs[pool.tables]
+        if evictable.all():
+            return new
+        ids, expected = self._outlook()
+        usual = affordable(ids + self._made, expected) - self._demand.so_far()
         left = room - int((np.maximum(new, usual[pool.tables]) * evictable) @ costs)
         return np.where(evictable, new, ration(max(0, left), costs, [new * ~evictable]))
+
+    def _outlook(self) -> tuple[Counts, Counts]:
+        """Each table's rows, and the new IDs that it may bring. A full worker asks several times in a step."""
+        if self._known_outlook is None:
+            ids = np.array(self._ids, np.int64)
+            self._known_outlook = ids, self._demand.expected(ids)
+        return self._known_outlook
 
     def _note_full(self, pool: Pool) -> None:
         pool.full_until = self._full_until = self._short_until = self._step + WINDOW
@@ -225,8 +237,7 @@ class Allowance:
 
     def expect(self) -> None:
         """Work out what each pool may want in the next step. Call it at the end of one, while the worker is full."""
-        ids = np.array(self._ids, np.int64)
-        sizes = affordable(ids, self._demand.expected(ids)) * self._evictable * self._new_row_sizes
+        sizes = affordable(*self._outlook()) * self._evictable * self._new_row_sizes
         for pool in self.pools:
             pool.expected = int(sizes[pool.tables].sum()) + pool.rounding
         self._note_rare()
@@ -237,23 +248,26 @@ class Allowance:
         Unless the allowance is `binding`, a worker that holds more may fill again the room that it frees: that much
         is on the coordinator's books already.
         """
-        ids = np.array(self._ids, np.int64)
-        for table, keep in commanded.items():
-            ids[table] = min(self._ids[table], keep)
-        held = self.held - int(self._row_sizes @ (self._ids - ids))
+        before, expected = self._outlook()
+        ids = before
+        if commanded:
+            ids, named = before.copy(), list(commanded)
+            ids[named] = list(map(min, before[named].tolist(), commanded.values()))
+            expected = self._demand.expected(ids)
+        held = self.held - int(self._row_sizes @ (before - ids))
         allowance = self.granted if binding else max(self.granted, held)
         tables = Tables(
             *(ids, self._parts, self._evictable, self._row_sizes, self._new_row_sizes),
-            expected=self._demand.expected(ids),
+            expected=expected,
             asking=self._demand.last() > 0,
             unpaid=self._demand.unpaid(),
         )
         dropped = rows_to_drop(tables, allowance - held - sum(2 * pool.rounding for pool in self.pools))
-        if dropped.any():
+        if len(losing := dropped.nonzero()[0]):
             self.granted = allowance
         for pool in self.pools:
-            pool.planned = int(self._row_sizes[pool.tables] @ (self._ids - ids + dropped)[pool.tables])
-        return {table: int(ids[table] - dropped[table]) for table in np.flatnonzero(dropped).tolist()}
+            pool.planned = int(self._row_sizes[pool.tables] @ (before - ids + dropped)[pool.tables])
+        return dict(zip(losing.tolist(), (ids - dropped)[losing].tolist(), strict=True))
 
     def made_room(self, pool: Pool, before: Sequence[int]) -> None:
         """The pool's tables have just been trimmed from these counts, by this worker's plan or a copy's."""
@@ -265,6 +279,7 @@ class Allowance:
 
     def recount(self, ids: Sequence[int]) -> None:
         self._ids = ids
+        self._known_outlook = None
         if self._most_replicas > 1:
             sizes = zip(ids, self._row_bytes, self._fixed_bytes, self._pool_of, strict=True)
             self.held = sum([-(-(count * row + fixed) // pool.replicas) for count, row, fixed, pool in sizes])

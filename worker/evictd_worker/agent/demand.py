@@ -106,7 +106,7 @@ class _Bursts:
         self._habit, self._until = np.zeros((2, tables), np.int64)
 
     def note(self, asked: Counts, step: int) -> None:
-        if not len(at := np.flatnonzero(asked)):
+        if not len(at := asked.nonzero()[0]):
             return
         sizes, steps, habit = self._sizes[:, at], self._steps[:, at], self.due(step)[at]
         earlier = sizes * (step - steps <= LONGEST_GAP)

@@ -16,7 +16,7 @@ from evictd_core.timing import silence
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent.allowance import UNLIMITED, Allowance, Pool
 from evictd_worker.agent.declaration import Declaration
-from evictd_worker.agent.evictions import LOCAL, Evictions, Outcome
+from evictd_worker.agent.evictions import LOCAL, Evictions
 from evictd_worker.agent.stats import Measures, Stats
 
 _FIRST_PACE = pb.Pace(report_after_ids=1, min_interval_ms=1000, heartbeat_ms=1000, stats_interval_ms=1000)
@@ -226,10 +226,8 @@ class WorkerMachine:
                     self._worth_reporting = True
                 if self._stats_after_eviction and self.answered:
                     self._stats.due_at = -math.inf  # the rows that the last scores told of are gone
-            for table in keep:
-                freed = max(0, before[table] - ids[table])
-                if freed or error or command_id != LOCAL:
-                    self._evictions.carried_out(table, Outcome(command_id, freed, ids[table], error))
+            freed = {table: before[table] - ids[table] if before[table] > ids[table] else 0 for table in keep}
+            self._evictions.carried_out(command_id, freed, ids, error)
             self._refused = False
 
     def _make_room(self, now: float, free_bytes: int | None) -> dict[int, int]:

@@ -7,6 +7,7 @@ was over its part.
 """
 
 from collections.abc import Iterable
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ def affordable(ids: Counts, expected: Counts) -> Counts:
 
 def rows_to_drop(tables: Tables, room: float) -> Counts:
     """The rows that each table gives up, so that the next step's new IDs find room."""
+    if room >= tables.new_row_size @ tables.expected:
+        return np.zeros(len(tables.ids), np.int64)
     ids, parts, expected, asking = tables.ids, tables.parts, tables.expected, tables.asking & tables.evictable
     own = affordable(ids, expected) * tables.evictable
     over = np.maximum(0, ids - parts) * tables.evictable
@@ -82,9 +85,10 @@ def ration(room: int, costs: Counts, tiers: Iterable[Counts]) -> Counts:
 def _prorate(wanted: list[int], costs: list[int], asked: int, room: int) -> Counts:
     """The same fraction of each, and then single rows for as long as they fit. Exact, so that copies agree."""
     given = [count * room // asked for count in wanted]
-    room -= sum(count * cost for count, cost in zip(given, costs, strict=True))
+    room -= sum(map(mul, given, costs))
     for table, cost in enumerate(costs):
-        more = min(wanted[table] - given[table], room // cost)
+        lacking = wanted[table] - given[table]
+        more = lacking if lacking * cost <= room else room // cost
         given[table] += more
         room -= more * cost
     return np.array(given, np.int64)
