@@ -89,8 +89,11 @@ class Lifecycle:
 
     def _look_up(self, parts: Parts, ids: Ints) -> Batch:
         found = Distinct.room_for(parts, len(ids))
-        prepare = partial(self.store.prepare_to_find, parts, len(ids))
-        threads.both(partial(found.number, parts, ids), prepare, parts, work=len(ids) * ID_WORK)
+        if threads.side_by_side(parts, work := len(ids) * ID_WORK):
+            prepare = partial(self.store.prepare_to_find, parts, len(ids))
+            threads.both(partial(found.number, parts, ids), prepare, parts, work=work)
+        else:
+            found.number(parts, ids)
         batch = Batch(found, self.store.find(found.parts, found.ids))
         self.policies.note_lookups(found.parts, batch.rows, found.counts)
         self._in_flight.add(batch)
@@ -99,9 +102,8 @@ class Lifecycle:
     def _admit(self, batch: Batch, new: Misses) -> None:
         self.ghosts.fit(new.parts, self.store.counts[new.parts["table"]], +1)
         rows, remembered = self.store.add(new.parts, new.ids), np.empty(len(new.ids), np.float32)
-        if (
-            threads.available() == 1
-        ):  # The index is in the cache now. Another thread can do it later for free.
+        # The index is in the cache now. Another thread can do it later for free.
+        if threads.available() == 1:
             self.store.prepare_to_find(new.parts, len(new.ids))
         self.ghosts.recall(new.parts, new.ids, remembered, self.totals.returns)
         self.policies.note_new(new.parts, rows, new.counts, remembered)

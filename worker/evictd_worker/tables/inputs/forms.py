@@ -17,7 +17,7 @@ from evictd_worker.tables.inputs.checks import INTEGERS, bad_offsets, check_inte
 from evictd_worker.tables.inputs.request import FEATURE, NONE, Features, Request
 from evictd_worker.tables.inputs.router import Route, Router
 from evictd_worker.tables.native.jit import Floats, Ints, kernel
-from evictd_worker.tables.native.primitives import address, pointer
+from evictd_worker.tables.native.primitives import address, elements, pointer
 
 Input: TypeAlias = Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor | None]
 """IDs alone, or with the offsets at which their bags begin, and perhaps a weight for each."""
@@ -86,8 +86,8 @@ def jagged(
         raise InputError(
             f"offsets must have features × batch size + 1 entries; it has {len(offsets)}, for {count} features"
         )
-    bags = (len(offsets) - 1) // count
-    request = _from_jagged(route, values, offsets, weights, np.arange(count) * bags, bags, pooled=pooled)
+    bags = np.full(count, (len(offsets) - 1) // count)
+    request = _from_jagged(route, values, offsets, weights, route.sources * bags, bags, pooled=pooled)
     join_outputs(request, route.dims, side_by_side=pooled)
     return request
 
@@ -106,7 +106,7 @@ def keyed(
     """An output for each feature, whose bags may be anywhere in jagged tensors that hold other features too."""
     route = router.route_one_each(names)
     _check_jagged(values, offsets, weights)
-    if (first_bags + bags >= len(offsets)).any():
+    if (first_bags + bags >= len(offsets)).any() or (np.minimum(first_bags, bags) < 0).any():
         raise InputError(
             f"offsets has {len(offsets)} entries, which is too few for the batch's keys and size"
         )
@@ -144,26 +144,18 @@ def _from_jagged(
     offsets: Tensor,
     weights: Tensor | None,
     first_bags: Ints,
-    bags: Ints | int,
+    bags: Ints,
     *,
     pooled: bool,
 ) -> Request:
     ids, bounds, scales = _to_host([values], [offsets], [] if weights is None else [weights])
-    if bounds[0] != 0 or bounds[-1] != len(ids) or np.count_nonzero(bounds[1:] < bounds[:-1]):
+    features = np.empty(len(route.keys), FEATURE)
+    learning = NONE if weights is None else int(weights.requires_grad)
+    if not _cut_up(route.features, bounds, len(ids), first_bags, bags, bool(pooled), learning, features):
         raise bad_offsets("offsets", len(ids))
-    features, starts = route.features.copy(), bounds[first_bags]
-    features["first_id"], features["count"] = (
-        starts,
-        bounds[np.add(first_bags, bags, dtype=np.int64)] - starts,
-    )
-    features["bags"] = bags if pooled else features["count"]
-    if pooled:
-        features["first_offset"] = first_bags
     request = Request(features, ids, bounds, scales, shapes=[], devices=[values.device])
-    if weights is not None:
-        features["first_weight"], features["learned"] = starts, weights.requires_grad
-        if weights.requires_grad:
-            request.learned, request.learned_starts = [weights], [0]
+    if weights is not None and weights.requires_grad:
+        request.learned, request.learned_starts = [weights], [0]
     return request
 
 
@@ -250,3 +242,29 @@ def _line_up(
         first_id, first_weight = first_id + count, first_weight + count * weighted
         first_offset += own_bags * (own_bags != NONE)
     return NONE
+
+
+@kernel
+def _cut_up(
+    blank: Features,
+    offsets: Ints,
+    count: int,
+    first_bags: Ints,
+    bags: Ints,
+    pooled: bool,
+    learning: int,
+    features: Features,
+) -> bool:
+    """Say where each feature is, in jagged tensors of `count` IDs. Returns whether their offsets are sound."""
+    own = elements(offsets)
+    wrong = own[0] != 0 or own[len(offsets) - 1] != count
+    for i in range(1, len(offsets)):
+        wrong |= own[i] < own[i - 1]
+    for k in range(len(features)):
+        features[k] = blank[k]
+        feature, first = features[k], first_bags[k]
+        feature.first_id, feature.count = own[first], own[first + bags[k]] - own[first]
+        feature.first_offset, feature.bags = (first, bags[k]) if pooled else (NONE, feature.count)
+        if learning != NONE:
+            feature.first_weight, feature.learned = own[first], learning
+    return not wrong

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress, repeat
+from operator import not_
 from typing import Annotated, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
-from evictd_worker.tables.native.jit import Array, Floats, Ints, record
+from evictd_worker.tables.native.jit import Array, Floats, Ints, kernel, record
 
 NONE = -1
 
@@ -62,11 +63,11 @@ class Request:
 
     def places(self, addresses: Ints, strides: Ints, memory: object) -> Places:
         """Given the address of each output, or 0, and the bytes from one of its rows to the next."""
-        features = self.features
-        outputs = features["output"]
-        starts, strides = addresses[outputs], strides[outputs]
-        within = features["first_row"] * strides + 4 * features["first_column"]
-        return Places((starts + within) * ((outputs != NONE) & (starts != 0)), strides, memory)
+        places = Places(
+            np.empty(len(self.features), np.int64), np.empty(len(self.features), np.int64), memory
+        )
+        _locate(self.features, addresses, strides, places.addresses, places.strides)
+        return places
 
     def own_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:
         """Given, in host memory, the gradients of those outputs that have one."""
@@ -81,13 +82,23 @@ class Request:
             for k, copy in zip(strided, map(Tensor.contiguous, [matrices[k] for k in strided]), strict=True):
                 matrices[k] = copy
             steps = list(map(Tensor.stride, matrices))
-        addresses, strides = np.zeros((2, len(arrived)), np.int64)
-        which = slice(None) if len(matrices) == len(arrived) else np.flatnonzero(arrived)
-        addresses[which], strides[which] = list(map(Tensor.data_ptr, matrices)), [step for step, _ in steps]
-        if not (found := addresses[which]).all() and any(map(Tensor.numel, compress(matrices, found == 0))):
+        starts = list(map(Tensor.data_ptr, matrices))
+        if not all(starts) and any(map(Tensor.numel, compress(matrices, map(not_, starts)))):
             raise InputError("the gradient of a TBE's output has no memory; was its storage freed?")
-        return self.places(addresses, 4 * strides, matrices)
+        addresses, strides = np.zeros(len(arrived), np.int64), np.zeros(len(arrived), np.int64)
+        which = slice(None) if len(matrices) == len(arrived) else np.flatnonzero(arrived)
+        addresses[which], strides[which] = starts, [4 * step for step, _ in steps]
+        return self.places(addresses, strides, matrices)
 
     def all_gradients(self, gradients: Sequence[Tensor], arrived: Sequence[bool]) -> Places:
         """The same, with those of the features that have their outputs on other ranks."""
         return self.own_gradients(gradients, arrived)
+
+
+@kernel
+def _locate(features: Features, outputs: Ints, output_strides: Ints, addresses: Ints, strides: Ints) -> None:
+    for k in range(len(features)):
+        feature, addresses[k], strides[k] = features[k], 0, 0
+        if feature.output != NONE and outputs[feature.output]:
+            strides[k] = output_strides[feature.output]
+            addresses[k] = outputs[feature.output] + feature.first_row * strides[k] + 4 * feature.first_column

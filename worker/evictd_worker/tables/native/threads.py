@@ -69,11 +69,15 @@ def both(first: Task, second: Task, parts: Parts, *, work: int) -> None:
 
     Several tables keep the threads busy by themselves. For a single one, the tasks run side by side.
     """
-    if work >= _LEAST_WORK and len(parts) == 1 and available() > 1:
+    if side_by_side(parts, work):
         _run([first, second], available())
     else:
         first()
         second()
+
+
+def side_by_side(parts: Parts, work: int) -> bool:
+    return work >= _LEAST_WORK and len(parts) == 1 and available() > 1
 
 
 def available() -> int:

@@ -76,6 +76,7 @@ def pool(
             begin, end, total = edges[bag], edges[bag + 1], pointer(target + stride * bag, np.float32)
             share = np.float32(1) / np.float32(end - begin) if mean else np.float32(1)
             blank = True
+            prefetch_span(target + stride * min(bag + ROWS_AHEAD, part.stop - 1), 4 * dim)
             for i in range(begin, end):
                 coming = later(found, i + 2 * ROWS_AHEAD, last)
                 prefetch_span(blocks + size * choose(coming == ABSENT, 0, coming), weight_bytes)
