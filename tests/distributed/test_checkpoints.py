@@ -183,7 +183,7 @@ def refused(path, name="user", dim=4, optimizer="rowwise_adagrad"):
 def test_a_mismatch_is_refused_by_all_ranks_and_changes_nothing(jobs, tmp_path):
     jobs[2].run(plain, tmp_path, "save the same IDs everywhere", [1, 2, 3])
     for world, path, options, message in [
-        (2, tmp_path, {"name": "item"}, "has no dynamic table 'item'; it has ['user']"),
+        (2, tmp_path, {"name": "item"}, "no dynamic table 'item', but ['user']"),
         (2, tmp_path, {"dim": 8}, "has 4 columns there"),
         (2, tmp_path, {"dim": 2}, "has 4 columns there"),
         (2, tmp_path, {"optimizer": "adam"}, "was trained with rowwise_adagrad, not adam"),
@@ -197,11 +197,11 @@ def test_a_mismatch_is_refused_by_all_ranks_and_changes_nothing(jobs, tmp_path):
 def test_damage_to_one_ranks_file_is_refused_by_all(jobs, tmp_path, damage):
     jobs[2].run(plain, tmp_path, "route and save", list(range(100)))
     metadata = dcp.FileSystemReader(tmp_path).read_metadata()
-    place = next(place for index, place in metadata.storage_data.items() if index.fqn.endswith("weights"))
+    place = next(place for index, place in metadata.storage_data.items() if index.fqn.startswith("evictd/1"))
     file = tmp_path / place.relative_path
     content = bytearray(file.read_bytes())
     if damage == "a changed byte":
-        content[content.index(b"data/0", place.offset) + 200] ^= 1
+        content[place.offset + place.length // 2] ^= 1
     file.write_bytes(content[: place.offset + 10] if damage == "a cut file" else content)
     if damage == "a lost file":
         file.unlink()

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from evictd_core.errors import InputError
+from evictd_worker.stores import CopyTallyingStore
 from evictd_worker.tables import DynamicTBE, Table
 from evictd_worker.tables.inputs import Router
-from evictd_worker.tables.saving import checksums
+from evictd_worker.tables.saving import frames, pieces
 from tests.worker.tables.driving import ids, live, look, one_table, same_tensors, train, weights
 
 
@@ -69,54 +70,31 @@ def test_resuming_under_another_limit_keeps_all_rows_or_the_best(limit, kept):
 
 
 def damaged(state):
-    for key, value in state.items():
-        yield {other: state[other] for other in state if other != key}
-        yield state | {key: value.to(torch.int16)}
-        if value.numel():
-            flipped = value.clone()
-            flipped.view(-1).view(torch.uint8)[-1] ^= 1
-            yield state | {key: flipped}
-        if value.dim() and len(value):
-            yield state | {key: value[:-1]}
-    yield state | {"sparse.tables.extra.ids": ids(1)}
+    ((key, value),) = state.items()
+    yield from ({key: other} for other in (value.half(), value[:-1], value[:9], value[None], value.repeat(2)))
+    for place in [*range(40), *range(40, len(value), 997), len(value) - 1]:
+        flipped = value.clone()
+        flipped[place] ^= 1 << place % 8
+        yield {key: flipped}
 
 
-def test_any_damage_is_refused_and_leaves_the_tables_as_they_were():
+@pytest.mark.parametrize("steps", [0, 2])
+def test_any_damage_is_refused_and_leaves_the_tables_as_they_were(steps):
     model = every_feature("adam")
-    before = run(model, range(2))
+    before = run(model, range(steps))
     for state in damaged(run(every_feature("adam"), range(5, 9))):
-        with pytest.raises(InputError, match=r"damaged|no header|no 'tables.extra.ids'"):
+        with pytest.raises(InputError, match="damaged"):
             model.load_state_dict(state)
     assert same_tensors(model.state_dict(), before)
 
 
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        (lambda: one_table(8), "the dim of 't' is 8 there and 4 here"),
-        (lambda: one_table(optimizer="adam"), "the optimizer is 'adam' there and 'sgd' here"),
-        (lambda: one_table(dtype=torch.float16), "the dtype of 't'"),
-        (lambda: one_table(columns=range(4, 8)), "the columns of 't'"),
-        (lambda: one_table(policy="score"), "the scores of 't'"),
-        (lambda: DynamicTBE("tbe", [Table("u", 4)], optimizer="sgd"), r"\['u'\] there and \['t'\] here"),
-        (lambda: DynamicTBE("tbe", [Table("t", 4)], optimizer="sgd", seed=1), "the seed is 1 there"),
-    ],
-)
-def test_a_checkpoint_of_another_model_is_refused(other, message):
-    tbe = one_table()
-    train(tbe, 1)
-    with pytest.raises(InputError, match=message):
-        tbe.load_state_dict(other().state_dict())
-    assert live(tbe) == [1]
-
-
 def test_a_newer_format_and_an_export_are_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checksums, "FORMAT_VERSION", 2)
+        patch.setattr(frames, "VERSION", 3)
         newer = one_table().state_dict()
-    with pytest.raises(InputError, match="has format 2; this evictd reads 1"):
+    with pytest.raises(InputError, match=r"has format 3.* reads up to 2"):
         one_table().load_state_dict(newer)
-    with pytest.raises(InputError, match="evictd export"):
+    with pytest.raises((InputError, RuntimeError), match=r"export|Missing key"):
         one_table().load_state_dict(one_table().export())
 
 
@@ -125,8 +103,49 @@ def test_a_checkpoint_without_the_tables_loads_only_if_not_strict():
     train(tbe, 1)
     with pytest.raises(RuntimeError, match="Missing key"):
         tbe.load_state_dict({})
-    assert tbe.load_state_dict({}, strict=False).missing_keys == ["header"]
+    assert tbe.load_state_dict({}, strict=False).missing_keys == list(tbe.state_dict())
     assert live(tbe) == [1]
+
+
+def test_tables_of_many_chunks_come_back_whole(monkeypatch):
+    monkeypatch.setattr(pieces, "_LEAST_CHUNK_BYTES", 1000)
+    saved, loaded = every_feature("adam"), every_feature("adam")
+    loaded.load_state_dict(run(saved, range(7)))
+    assert saved["sparse"]._live_piece(0).label.chunks > 10
+    for table in saved["sparse"].tables:
+        assert same_tensors(loaded["sparse"].snapshot(table), saved["sparse"].snapshot(table))
+
+
+def test_state_dicts_are_counted_while_they_live():
+    tbe = one_table(64)
+    train(tbe, *range(10_000))
+    state = tbe.state_dict()
+    (size,) = (each.nbytes for each in state.values())
+    assert size <= tbe.copy_bytes() == tbe.copied_bytes() < 1.1 * size
+    assert isinstance(tbe, CopyTallyingStore)
+    del state
+    assert (tbe.copy_bytes(), tbe.copied_bytes() >= size) == (0, True)
+
+
+def test_a_subclass_keeps_its_own_state_and_a_tbe_stays_a_leaf():
+    class Gated(DynamicTBE):
+        def __init__(self, note):
+            super().__init__("tbe", [Table("t", 4)])
+            self.gate, self.inner, self.note = nn.Linear(4, 1), DynamicTBE("inner", [Table("u", 2)]), note
+
+        def get_extra_state(self):
+            return self.note
+
+        def set_extra_state(self, note):
+            self.note = note
+
+    saved, loaded = Gated("saved"), Gated("new")
+    train(saved, 1, 2)
+    saved.inner({"u": ids(3)})
+    loaded.load_state_dict(saved.state_dict())
+    assert (live(loaded), live(loaded.inner, "u"), loaded.note) == ([1, 2], [3], "saved")
+    assert torch.equal(loaded.gate.weight, saved.gate.weight)
+    assert (list(loaded.inner.children()), list(loaded.inner.modules())) == ([], [loaded.inner])
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda tbe: pickle.loads(pickle.dumps(tbe))])

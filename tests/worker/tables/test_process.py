@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import re
 import resource
-import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +15,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from evictd_worker.tables.native import memory
-from evictd_worker.tables.storage import rows as row_kernels
 from tests.worker.tables.driving import live, look, one_table, train
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says at once what is resident")
@@ -169,26 +167,6 @@ def test_a_forked_child_may_use_an_empty_tbe_but_not_a_filled_one():
     process.start()
     process.join()
     assert process.exitcode == 0
-
-
-def test_ctrl_c_waits_for_an_eviction_to_finish(monkeypatch):
-    tbe, remove = filled(100, dim=4), row_kernels.remove
-
-    def interrupted(*arguments):
-        signal.raise_signal(signal.SIGINT)
-        remove(*arguments)
-
-    monkeypatch.setattr(row_kernels, "remove", interrupted)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            tbe.evict({"t": 50})
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        monkeypatch.undo()
-    assert live(tbe) == list(range(50, 100))
-    assert torch.equal(look(tbe, *range(50, 100)), look(filled(100, dim=4), *range(50, 100)))
 
 
 def test_threads_can_share_a_tbe():

@@ -7,15 +7,10 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from evictd_core.errors import InputError
+from evictd_worker.ranks import rank_and_world
 
 _Found = TypeVar("_Found")
 _Answer = TypeVar("_Answer")
-
-
-def rank_and_world() -> tuple[int, int]:
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
 
 
 def together(what: str, work: Callable[[], object]) -> None:

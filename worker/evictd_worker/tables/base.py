@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from evictd_core.errors import InputError
 from evictd_core.tables import check_name
@@ -16,11 +16,14 @@ from evictd_worker.tables.guard import Guard
 from evictd_worker.tables.inputs import Input, Request, Router, describe, forms
 from evictd_worker.tables.lookup.bags import sort_by_table
 from evictd_worker.tables.lookup.outputs import make_outputs
+from evictd_worker.tables.saving.copies import Copies
+from evictd_worker.tables.saving.pieces import Contents
+from evictd_worker.tables.saving.state_dicts import HoldsRows
 from evictd_worker.tables.storage import RowStore
 from evictd_worker.tables.tracing import REFUSAL, untraced
 
 
-class TableGroup(nn.Module):
+class TableGroup(HoldsRows):
     """Tables in host memory, behind one operator. One thread at a time is let in."""
 
     _store: RowStore
@@ -41,7 +44,7 @@ class TableGroup(nn.Module):
     def _make_what_is_not_pickled(self) -> None:
         self._router = Router(self.name, self._tables.values())
         self._numbers = {name: number for number, name in enumerate(self._tables)}
-        self._guard = Guard(self.name)
+        self._guard, self._state_dicts = Guard(self.name), Copies()
 
     @property
     def tables(self) -> Mapping[str, Table]:
@@ -110,6 +113,9 @@ class TableGroup(nn.Module):
             raise InputError(f"TBE {self.name!r} has no table {table!r}; it has {known}")
         return self._numbers[table]
 
+    def _contents(self) -> Contents:
+        return Contents(self._store)
+
     def _access(self) -> AbstractContextManager[object]:
         return self._guard.hold(self._store.counts.any)
 
@@ -121,7 +127,7 @@ class TableGroup(nn.Module):
         return {
             key: value
             for key, value in state.items()
-            if key not in ("_router", "_numbers", "_guard", "_store")
+            if key not in ("_router", "_numbers", "_guard", "_store", "_state_dicts")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

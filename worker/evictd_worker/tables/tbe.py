@@ -12,7 +12,8 @@ from torch import Tensor
 
 from evictd_core.errors import InputError
 from evictd_core.summaries import MissCurve
-from evictd_core.tables import TableSpec, TableStats
+from evictd_core.tables import Placement, TableSpec, TableStats
+from evictd_worker.ranks import rank_and_world
 from evictd_worker.stores import Gate
 from evictd_worker.tables.base import TableGroup
 from evictd_worker.tables.config import Table, check_integer
@@ -27,13 +28,12 @@ from evictd_worker.tables.native.memory import trim_heap
 from evictd_worker.tables.native.parts import Parts, by_table, one_part, sizes_of
 from evictd_worker.tables.optimizers import FusedOptimizer, Method
 from evictd_worker.tables.saving import snapshots
-from evictd_worker.tables.saving.checksums import HEADER, check_same, pack, unpack
 from evictd_worker.tables.saving.exports import Exporter
+from evictd_worker.tables.saving.pieces import Contents
 from evictd_worker.tables.saving.snapshots import Tensors
 from evictd_worker.tables.storage import ABSENT
 from evictd_worker.tables.totals import instances
 
-_KIND = "checkpoint"
 _LARGE_EVICTION = 1 << 18
 """From this many rows up, an eviction's scratch arrays are too large to leave with the allocator."""
 
@@ -294,51 +294,12 @@ class DynamicTBE(TableGroup):
         with self._access():
             return self._exporter.export(self.name, self._store, full=full)
 
-    def _identity(self) -> dict[str, object]:
-        """What a checkpoint must agree on, since its numbers would otherwise mean something else."""
-        identity: dict[str, object] = {"the optimizer": self._method, "the tables": sorted(self._tables)}
-        for name, table in self._tables.items():
-            identity[f"the dim of {name!r}"] = table.dim
-            identity[f"the dtype of {name!r}"] = str(table.dtype)
-            identity[f"the columns of {name!r}"] = None if table.columns is None else list(table.columns)
-            identity[f"the source of the scores of {name!r}"] = (
-                "the trainer" if table.policy == "score" else "lookups"
-            )
-        return identity
+    def _contents(self) -> Contents:
+        return Contents(self._store, self._life, self._method, self._seed)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        with self._access():
-            tables = {name: self.snapshot(name) for name in self._tables}
-        packed = pack(_KIND, {"identity": self._identity(), "seed": self._seed}, tables)
-        destination.update({prefix + key: value for key, value in packed.items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        *reports: Any,
-    ) -> None:
-        keys = {key for key in state_dict if key == prefix + HEADER or key.startswith(prefix + "tables.")}
-        others = {key: value for key, value in state_dict.items() if key not in keys}
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *reports)
-        if keys:
-            self._load({key.removeprefix(prefix): state_dict[key] for key in keys})
-        else:
-            missing_keys.append(prefix + HEADER)
-
-    def _load(self, own: Mapping[str, object]) -> None:
-        facts, tables = unpack(_KIND, own)
-        for what, value in self._identity().items():
-            check_same(_KIND, what, facts["identity"].get(what), value)
-        check_same(_KIND, "the seed", facts["seed"], self._seed)
-        known = {HEADER, *(f"tables.{name}.{key}" for name in tables for key in tables[name])}
-        if unknown := own.keys() - known:
-            raise InputError(f"the checkpoint does not match: TBE {self.name!r} has no {min(unknown)!r}")
-        self.restore(tables)
+    def _default_placement(self) -> Placement:
+        rank, world = rank_and_world()
+        return Placement(shard=rank, shards=world)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has the rows, but no agent and no running totals."""

@@ -29,6 +29,7 @@ from evictd_worker.distributed.groups import host_group
 from evictd_worker.distributed.replicas import ReplicatedTBE
 from evictd_worker.row_shards import scramble
 from evictd_worker.tables import DynamicTBE, Table
+from evictd_worker.tables.saving.static_tables import hand_down
 from evictd_worker.torchrec.kernel import DynamicKernel, PooledLookup, SequenceLookup
 from evictd_worker.torchrec.layout import check_equal_widths, local_table
 from evictd_worker.torchrec.settings import feature_scores, optimizer_options
@@ -187,6 +188,11 @@ class DynamicCollection:
                 key: value for key, value in state_dict.items() if key.split(".")[1] not in self._tables
             }
         return super().load_state_dict(state_dict, *arguments, **options)  # type: ignore[misc]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if self._built:
+            hand_down(state_dict, prefix, "dynamic_tables", self._tables)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[misc]
 
 
 def _is_dynamic(group: Any) -> bool:

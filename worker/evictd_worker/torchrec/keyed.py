@@ -12,6 +12,7 @@ from evictd_core.errors import InputError
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.inputs import forms
 from evictd_worker.tables.native.jit import Ints
+from evictd_worker.tables.saving.static_tables import hand_down
 from evictd_worker.tables.tracing import untraced
 from evictd_worker.torchrec.interception import is_intercepted
 
@@ -30,6 +31,10 @@ class KeyedTBE(torch.nn.Module):
         self._is_weighted = is_weighted
         read = [feature for table in tbe.tables.values() for feature in table.features]
         self._feature_of = dict(zip(tbe.features, read, strict=True))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        hand_down(state_dict, prefix, "tbe", self.tbe.tables)  # It may take a static collection's place.
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     @untraced
     def forward(self, features: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 
@@ -11,6 +12,8 @@ from evictd_core.tables import TableSpec, TableStats
 from evictd_worker.row_shards import row_shard
 from evictd_worker.stores import Gate
 from evictd_worker.tables import DynamicTBE
+from evictd_worker.tables.saving.matching import Mismatches
+from evictd_worker.tables.saving.state_dicts import LOADED, load_tables
 
 
 class CollectionStore(torch.nn.Module):
@@ -28,7 +31,8 @@ class CollectionStore(torch.nn.Module):
         self._tbes = sorted(tbes, key=_copy_ranks)
         self._by_table = {table: tbe for tbe in self._tbes for table in tbe.tables}
         # Equal keys on two ranks would tell torch.distributed.checkpoint that it may drop one rank's rows.
-        self.add_module(f"rank{rank}", torch.nn.ModuleList(self._tbes))
+        self._child = f"rank{rank}"
+        self.add_module(self._child, torch.nn.ModuleList(self._tbes))
 
     def tbe_of(self, table: str) -> DynamicTBE:
         """What holds this rank's part of a table, for reading rows, setting scores or exporting."""
@@ -77,6 +81,12 @@ class CollectionStore(torch.nn.Module):
     def score_quantiles(self) -> dict[str, list[float]]:
         return {table: scores for tbe in self._tbes for table, scores in tbe.score_quantiles().items()}
 
+    def copy_bytes(self) -> int:
+        return sum(tbe.copy_bytes() for tbe in self._tbes)
+
+    def copied_bytes(self) -> int:
+        return sum(tbe.copied_bytes() for tbe in self._tbes)
+
     def set_gate(self, gate: Gate | None) -> None:
         for tbe in self._tbes:
             tbe.set_gate(gate)
@@ -87,6 +97,24 @@ class CollectionStore(torch.nn.Module):
         for tbe in self._tbes:
             if named := keep.keys() & tbe.tables.keys():
                 tbe.evict({table: keep[table] for table in named})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Tables are found by name, since which TBE holds one depends on the sharding and on the other tables."""
+        report = Mismatches(missing_keys, unexpected_keys)
+        for key in load_tables(self._tbes, self._dims, state_dict, prefix, strict, report):
+            del state_dict[key]
+        for number, tbe in enumerate(self._tbes):
+            state_dict[f"{prefix}{self._child}.{number}.{tbe._rows_key()}"] = LOADED
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *report, error_msgs)
 
 
 def _copy_ranks(tbe: DynamicTBE) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The stored form of checkpoints and exports: flat tensors, under a versioned header and checksums."""
+"""Format 1 of checkpoints and exports: flat tensors, under a versioned header and checksums."""
 
 import json
 import zlib
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
-from evictd_worker.tables.saving.snapshots import Tensors
+from evictd_worker.tables.saving.frames import Tensors, bytes_of
 
 FORMAT_VERSION = 1
 HEADER = "header"
@@ -18,7 +18,7 @@ HEADER = "header"
 
 def pack(kind: str, facts: Mapping[str, Any], tables: Mapping[str, Tensors]) -> Tensors:
     """Flatten tables to "tables.NAME.KEY", beside a header tensor of JSON and its checksum."""
-    sums = {name: {key: _checksum(value) for key, value in own.items()} for name, own in tables.items()}
+    sums = {name: {key: checksum(value) for key, value in own.items()} for name, own in tables.items()}
     text = json.dumps({"kind": kind, "version": FORMAT_VERSION, **facts, "checksums": sums}).encode()
     header = np.frombuffer(text + f"{zlib.crc32(text):08x}".encode(), np.uint8).copy()
     flat = {f"tables.{name}.{key}": value for name, own in tables.items() for key, value in own.items()}
@@ -27,7 +27,7 @@ def pack(kind: str, facts: Mapping[str, Any], tables: Mapping[str, Tensors]) -> 
 
 def unpack(kind: str, packed: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Tensors]]:
     """The facts and tables that were packed, if every byte is as it was."""
-    facts = _read_header(kind, packed.get(HEADER) if isinstance(packed, Mapping) else None)
+    facts = read_header(kind, packed.get(HEADER) if isinstance(packed, Mapping) else None)
     tables: dict[str, Tensors] = {}
     for name, sums in facts["checksums"].items():
         tables[name] = {}
@@ -35,13 +35,13 @@ def unpack(kind: str, packed: Mapping[str, object]) -> tuple[dict[str, Any], dic
             value = packed.get(f"tables.{name}.{key}")
             if not isinstance(value, Tensor):
                 raise InputError(f"the {kind} is damaged: table {name!r} lacks its {key}")
-            if _checksum(value) != expected:
+            if checksum(value) != expected:
                 raise InputError(f"the {kind} is damaged: the checksum of {key} in table {name!r} is wrong")
             tables[name][key] = value
     return facts, tables
 
 
-def _read_header(kind: str, header: object) -> dict[str, Any]:
+def read_header(kind: str, header: object) -> dict[str, Any]:
     if not isinstance(header, Tensor) or header.dtype != torch.uint8:
         raise InputError(f"this is no evictd {kind}: it has no header")
     raw = header.cpu().numpy().tobytes()
@@ -55,11 +55,17 @@ def _read_header(kind: str, header: object) -> dict[str, Any]:
     return facts
 
 
-def _checksum(value: Tensor) -> int:
-    form = zlib.crc32(f"{value.dtype} {list(value.shape)}".encode())
-    if not value.numel():
-        return form
-    return zlib.crc32(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, form)
+def checksum(value: Tensor) -> int:
+    return go_on(of_form(value.dtype, value.shape), value)
+
+
+def of_form(dtype: torch.dtype, shape: torch.Size) -> int:
+    """The start of a tensor's checksum. `go_on` takes its rows."""
+    return zlib.crc32(f"{dtype} {list(shape)}".encode())
+
+
+def go_on(so_far: int, rows: Tensor) -> int:
+    return zlib.crc32(bytes_of(rows).data, so_far)
 
 
 def check_same(kind: str, what: str, stored: object, own: object) -> None:

@@ -38,12 +38,17 @@ def read_rows(
     start = 0
     for chunk in store.read(table, rows):
         assert chunk.seen is not None
-        last_seen = step - ((step - chunk.seen) & 0xFFFFFFFF)
-        for key, value in zip(ROW_KEYS, chunk._replace(seen=last_seen), strict=True):
+        for key, value in zip(ROW_KEYS, chunk._replace(seen=last_seen(chunk.seen, step)), strict=True):
             if key in whole:
                 whole[key][start : start + len(chunk.ids)] = torch.as_tensor(value, device="cpu")
         start += len(chunk.ids)
     return whole
+
+
+def last_seen(seen: Ints, step: int) -> Ints:
+    """Whole steps, from those modulo 2^32 that records have."""
+    steps: Ints = step - ((step - seen) & 0xFFFFFFFF)
+    return steps
 
 
 def rows_by_id(store: RowStore, table: int) -> Ints:
@@ -151,6 +156,14 @@ def check(store: RowStore, table: int, given: Mapping[str, object]) -> Tensors:
         if not marks.isfinite().all() or (marks[:, 0] > step).any():
             raise InputError(f"table {name!r}: clock_marks must be finite, and not past the table's step")
     return snapshot
+
+
+def reset(life: Lifecycle, table: int) -> None:
+    """Make a table as new. Its running totals stay."""
+    life.clear(table)
+    life.steps[table] = 0
+    for memory in (life.expiry, life.ghosts, life.admission):
+        memory.restore(table, None)
 
 
 def restore(life: Lifecycle, table: int, snapshot: Tensors) -> None:

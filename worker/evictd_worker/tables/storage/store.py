@@ -170,29 +170,24 @@ class RowStore:
 
     def read(self, table: int, rows: Ints) -> Iterator[Chunk]:
         """Copies of rows, in chunks of about `CHUNK_BYTES`. The table must not change meanwhile."""
-        self._fill(np.array([table]))
-        for span in self._spans(table, len(rows)):
-            records, own = (
-                self._region(table, "records", RECORD).take(rows[span]),
-                torch.from_numpy(rows[span]),
-            )
-            values, state = (block[own] for block in self._blocks(table))
-            yield Chunk(
-                records["id"].copy(), values, state, records["score"].copy(), records["seen"].astype(np.int64)
-            )
+        return (self.view(table, rows[span]) for span in self._spans(table, len(rows)))
 
-    def view(self, table: int, rows: slice) -> Chunk:
-        """A run of rows, with weights and state that are not copied. They dangle once the table changes."""
+    def view(self, table: int, rows: slice | Ints) -> Chunk:
+        """Some rows. Those of a slice are not copied, and dangle once the table changes."""
         self._fill(np.array([table]))
-        records = self._region(table, "records", RECORD)[rows]
-        values, state = (block[rows] for block in self._blocks(table))
-        return Chunk(records["id"], values, state, records["score"], records["seen"].astype(np.int64))
+        records, blocks = self._region(table, "records", RECORD), self._blocks(table)
+        if isinstance(rows, slice):
+            records, (values, state) = records[rows], (block[rows] for block in blocks)
+        else:
+            records, own = records.take(rows), torch.from_numpy(rows)
+            values, state = (block.index_select(0, own) for block in blocks)
+        return Chunk(records["id"].copy(), values, state, records["score"], records["seen"].astype(np.int64))
 
     def append(self, table: int, chunk: Chunk) -> None:
         """A faster `write`, for distinct IDs that have no rows. They enter the index when it is next needed."""
         self._fill(np.array([table]))
         first = int(self.counts[table])
-        self.add(one_part(table, len(chunk.ids)), np.ascontiguousarray(chunk.ids))
+        self.add(one_part(table, len(chunk.ids)), chunk.ids)
         self._write(table, slice(first, None), chunk)
         self._filled[table] = self.counts[table]
 

@@ -1,0 +1,56 @@
+"""What `save_checkpoint` adds to the library's index: where the rows are, and the checksums of all else."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from xxhash import xxh3_64_intdigest
+
+from evictd_worker.tables.saving import frames
+
+_KEY = "evictd manifest"
+
+
+@dataclass
+class Manifest:
+    save: str
+    """Each frame repeats this, so that none can come from another save."""
+    labels: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each piece. Its chunks are stored under `frame_key`."""
+    checksums: dict[str, int] = field(default_factory=dict)
+    """For each dense item, under its `item_key`."""
+    number_keys: list[str] = field(default_factory=list)
+    """The keys that end in an int, which the library turns into text."""
+
+    def merge(self, other: "Manifest") -> None:
+        self.labels |= other.labels
+        self.checksums |= other.checksums
+        self.number_keys = list(dict.fromkeys(self.number_keys + other.number_keys))
+
+    def add_to(self, metadata: Metadata) -> None:
+        metadata.planner_data[_KEY] = frames.pack(vars(self), {}).tobytes()
+
+    @staticmethod
+    def of(metadata: Metadata) -> "Manifest | None":
+        if (stored := (metadata.planner_data or {}).get(_KEY)) is None:
+            return None
+        return Manifest(**frames.unpack(np.frombuffer(stored, np.uint8), "its index")[0])
+
+
+def frame_key(piece: str, chunk: int) -> str:
+    return f"{piece}/{chunk}"
+
+
+def item_key(index: MetadataIndex) -> str:
+    return f"{index.fqn}@{list(index.offset or ())}"
+
+
+def checksum(value: Tensor | bytes | memoryview) -> int:
+    if not isinstance(value, Tensor):
+        return xxh3_64_intdigest(value)
+    form = xxh3_64_intdigest(f"{value.dtype} {list(value.shape)}".encode())
+    if value.is_sparse or value.is_quantized:
+        value = value.to_dense() if value.is_sparse else value.dequantize()
+    return xxh3_64_intdigest(frames.bytes_of(value).data, form)

@@ -1,0 +1,196 @@
+"""Writing a checkpoint."""
+
+import copy
+import inspect
+import io
+import os
+import pickle
+import threading
+import uuid
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+
+from evictd_core.errors import InputError
+from evictd_worker.distributed.checkpoint import folder, models, nesting
+from evictd_worker.distributed.checkpoint.manifest import Manifest, checksum, frame_key, item_key
+from evictd_worker.distributed.together import decide
+from evictd_worker.ranks import rank_and_world
+from evictd_worker.tables.saving import frames
+from evictd_worker.tables.saving.cautions import warn
+from evictd_worker.tables.saving.pieces import LivePiece
+from evictd_worker.tables.saving.state_dicts import holding
+from evictd_worker.topology import Topology
+
+_COMPARED_BYTES = 16 << 10
+"""Extras up to this size are compared between ranks. A random generator's state is."""
+
+
+def save_checkpoint(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str] | StorageWriter,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    topology: Topology | None = None,
+) -> None:
+    """Save a model with its dynamic tables' rows, optimizer state and scores. All ranks call this together.
+
+    `extra` is saved beside it: optimizers, schedulers, counters. A `topology` places plain `DynamicTBE`s, as the
+    agent's does. If it fails, every rank raises, and the checkpoint that was at `path` is still whole.
+    """
+    writer = path if isinstance(path, StorageWriter) else FileSystemWriter(path)
+    what = f"cannot save checkpoint {getattr(writer, 'checkpoint_id', path)}"
+    with holding(models.tbes_of(model)), ExitStack() as held:
+        save = _Save(writer, held)
+        name = decide(what, lambda: save.collect(model, extra, topology), save.begin)
+        plan = decide(what, lambda: save.plan(name), save.divide)
+        warn(decide(what, lambda: save.write(plan), save.finish))
+
+
+class _Save:
+    """The steps of `torch.distributed.checkpoint.save`, with rows, checksums and a commit added.
+
+    They come in pairs: every rank takes the first, and rank 0 takes the second with what all of them returned.
+    """
+
+    def __init__(self, writer: StorageWriter, held: ExitStack) -> None:
+        self._writer, self._held, self._planner = writer, held, _Planner()
+        self._rank = rank_and_world()[0]
+        self._folder = Path(writer.path) if type(writer) is FileSystemWriter else None
+        self._cautions: list[str] = []
+
+    def collect(
+        self, model: torch.nn.Module, extra: Mapping[str, Any] | None, topology: Topology | None
+    ) -> dict[str, int]:
+        models.check(model, extra)
+        extras = nesting.state_of(extra or {})
+        self._state = {models.MODEL: models.ordinary_state(model), **extras}
+        self._number_keys = list(nesting.number_keys(extras))
+        given = topology.placement(self._rank) if topology else None
+        for tbe in models.tbes_of(model):
+            for number, table in enumerate(tbe._tables.values()):
+                if not ((placement := table.placement or given) and placement.replica):
+                    name = f"evictd/{self._rank}/{len(self._planner.pieces)}"
+                    self._planner.pieces[name] = tbe._live_piece(number, given)
+        return {
+            nesting.key_of(path): sum_ for path, each in nesting.leaves(extras) if (sum_ := _if_small(each))
+        }
+
+    def begin(self, extras: list[dict[str, int]]) -> list[str]:
+        kept: dict[str, int] = {}
+        if differing := [
+            key for own in extras for key, sum_ in own.items() if kept.setdefault(key, sum_) != sum_
+        ]:
+            self._cautions.append(
+                f"extra {differing[0]!r} differs between ranks, and only the first rank's is saved; "
+                "give each rank a key of its own for it"
+            )
+        if self._folder:
+            self._held.enter_context(folder.saving(self._folder))
+            if folder.has_checkpoint(self._folder) and not getattr(self._writer, "overwrite", True):
+                raise InputError("there is one already, and the writer has overwrite=False")
+        return [uuid.uuid4().hex] * len(extras)
+
+    def plan(self, name: str) -> SavePlan:
+        self._planner.manifest = Manifest(name, number_keys=self._number_keys)
+        if self._folder:
+            self._writer = copy.copy(self._writer)
+        self._writer.reset(self._folder and self._folder / folder.subfolder(name))
+        self._planner.set_up_planner(self._state, self._writer.storage_meta(), self._rank == 0)
+        takes_rank = "kwargs" in inspect.signature(self._writer.set_up_storage_writer).parameters
+        self._writer.set_up_storage_writer(self._rank == 0, **({"rank": self._rank} if takes_rank else {}))
+        return self._writer.prepare_local_plan(self._planner.create_local_plan())
+
+    def divide(self, plans: list[SavePlan]) -> list[SavePlan]:
+        plans, self._metadata = self._planner.create_global_plan(plans)
+        return self._writer.prepare_global_plan(plans)
+
+    def write(self, plan: SavePlan) -> tuple[list[WriteResult], Manifest]:
+        results = self._writer.write_data(self._planner.finish_plan(plan), self._planner).wait()
+        self._planner.check_unchanged()
+        return results, self._planner.manifest
+
+    def finish(self, written: list[tuple[list[WriteResult], Manifest]]) -> list[list[str]]:
+        manifest, results = Manifest(self._planner.manifest.save), [each for each, _ in written]
+        for _, own in written:
+            manifest.merge(own)
+        manifest.add_to(self._metadata)
+        if self._folder:
+            places = [result.storage_data for own in results for result in own]
+            for place in places:
+                place.relative_path = f"{folder.subfolder(manifest.save)}/{place.relative_path}"
+            if not all((self._folder / name).exists() for name in {place.relative_path for place in places}):
+                self._cautions.append(
+                    f"ranks do not share {self._folder}; it loads only once all their files are in it"
+                )
+        self._writer.finish(self._metadata, results)
+        if self._folder:
+            folder.commit(self._folder, manifest.save)
+        return [self._cautions] * len(written)
+
+
+def _if_small(value: object) -> int | None:
+    if not isinstance(value, Tensor):
+        return checksum(pickle.dumps(value))
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    return checksum(value) if is_plain and value.nbytes <= _COMPARED_BYTES else None
+
+
+class _Planner(DefaultSavePlanner):
+    """Makes each frame only when the writer asks for it, and notes the checksum of everything else."""
+
+    manifest: Manifest
+
+    def __init__(self) -> None:
+        super().__init__(dedup_save_to_lowest_rank=True)  # As under DDP, rank 0's buffers are the model's.
+        self.pieces: dict[str, LivePiece] = {}
+        self._frames: dict[str, tuple[LivePiece, int]] = {}
+        self._tensors: dict[str, Tensor] = {}
+        # A trainer that hands saving to a thread goes on until its next lookup, and may take a dense step first.
+        self._copies_tensors = threading.current_thread() is not threading.main_thread()
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        """Frames join only now, so the library's own tools do not take them for pickles."""
+        for name, piece in self.pieces.items():
+            self.manifest.labels[name] = vars(piece.label)
+            self._frames |= {frame_key(name, chunk): (piece, chunk) for chunk in range(piece.label.chunks)}
+        added = [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in self._frames]
+        return super().finish_plan(replace(new_plan, items=[*new_plan.items, *added]))
+
+    def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
+        if (key := write_item.index.fqn) in self._frames:
+            piece, chunk = self._frames[key]
+            return _as_stream({"save": self.manifest.save, "key": key}, piece.chunk(chunk))
+        data, key = super().resolve_data(write_item), item_key(write_item.index)
+        if isinstance(data, Tensor):
+            data = self._tensors[key] = data.detach().to("cpu", copy=self._copies_tensors)
+        self.manifest.checksums[key] = checksum(data if isinstance(data, Tensor) else data.getvalue())
+        return data
+
+    def check_unchanged(self) -> None:
+        for key, tensor in self._tensors.items():
+            if checksum(tensor) != self.manifest.checksums[key]:
+                raise InputError(f"another thread changed {key.rpartition('@')[0]!r} while it was written")
+
+
+def _as_stream(facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> io.BytesIO:
+    stream = io.BytesIO()
+
+    def allocate(size: int) -> frames.Bytes:
+        stream.seek(size - 1)
+        stream.write(b"\0")
+        return np.frombuffer(stream.getbuffer(), np.uint8)
+
+    frames.pack(facts, tensors, allocate)
+    return stream

@@ -1,0 +1,242 @@
+"""Rows in `state_dict()` and `load_state_dict()`, for other people's checkpoint code."""
+
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evictd_core.errors import InputError
+from evictd_core.tables import Placement
+from evictd_worker.ranks import rank_and_world
+from evictd_worker.tables.config import Table
+from evictd_worker.tables.saving import bundles, matching, version1
+from evictd_worker.tables.saving.cautions import warn
+from evictd_worker.tables.saving.copies import Copies
+from evictd_worker.tables.saving.loading import Load
+from evictd_worker.tables.saving.matching import Matching, Mismatches
+from evictd_worker.tables.saving.pieces import Contents, LivePiece, Piece
+
+LOADED = object()
+"""What a parent that has seen to a TBE's rows puts under the TBE's key."""
+
+_left_out: ContextVar[Collection[nn.Module]] = ContextVar("left_out", default=())
+
+
+class _Slot(nn.Module):
+    """`get_model_state_dict` and its kin know only keys that a parameter, a buffer or an extra state explains."""
+
+    def get_extra_state(self) -> None:
+        """Only its presence counts."""
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        """The TBE writes the key."""
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        """The TBE reads the key."""
+
+
+class HoldsRows(nn.Module):
+    """A module whose tables are in its state dict, as one bundle."""
+
+    _tables: dict[str, Table]
+    _state_dicts: Copies
+
+    def _contents(self) -> Contents:
+        raise NotImplementedError
+
+    def _access(self) -> AbstractContextManager[object]:
+        raise NotImplementedError
+
+    def _default_placement(self) -> Placement:
+        """The part that is held of a table that declares none."""
+        return Placement()
+
+    def _stored_facts(self) -> dict[str, Any]:
+        """JSON that is saved with the rows."""
+        return {}
+
+    def _rows_loaded(self, facts: Mapping[str, Any] | None) -> None:
+        """Called under the guard. `facts` are given only if the rows are those of one state dict, all of them."""
+
+    def copy_bytes(self) -> int:
+        """The bytes of this TBE's state dicts that are still alive."""
+        return self._state_dicts.alive_bytes
+
+    def copied_bytes(self) -> int:
+        """The bytes of all that it has made."""
+        return self._state_dicts.total_bytes
+
+    def _live_piece(self, number: int, given: Placement | None = None) -> LivePiece:
+        contents = self._contents()
+        placement = contents.store.tables[number].placement or given
+        return LivePiece(
+            contents, number, placement or self._default_placement(), placed=placement is not None
+        )
+
+    # The key. Its slot is a child to `named_children` alone, so that the TBE stays a leaf to all else.
+
+    def _slot(self) -> str:
+        """Found anew each time, since a TBE may be made before its process group."""
+        rank, world = rank_and_world()
+        places = [table.placement or Placement() for table in self._tables.values()]
+        if all(place.replicas == world for place in places) or world == 1:
+            return "_rows"
+        firsts = {min(place.copy_ranks, default=rank) if place.blocks == 1 else rank for place in places}
+        return f"_rows_of_rank{firsts.pop() if len(firsts) == 1 else rank}"
+
+    def _rows_key(self) -> str:
+        return f"{self._slot()}._extra_state"
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        yield from super().named_children()
+        if (slot := self._slot()) not in self._modules:
+            yield slot, _Slot()
+
+    def children(self) -> Iterator[nn.Module]:
+        return (child for _, child in super().named_children())
+
+    def __getattr__(self, name: str) -> Any:
+        return _Slot() if bundles.SLOT.fullmatch(name) else super().__getattr__(name)
+
+    # Saving and loading.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self not in _left_out.get():
+            with self._access():
+                pieces = [self._live_piece(number) for number in range(len(self._tables))]
+                bundle = bundles.pack(pieces, self._stored_facts(), self._state_dicts.allocate)
+            destination[prefix + self._rows_key()] = torch.from_numpy(bundle)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key, children = (
+            prefix + self._rows_key(),
+            {name for name in self._modules if not bundles.SLOT.fullmatch(name)},
+        )
+        taken = {key}
+        if state_dict.get(key) is not LOADED:
+            own = {
+                other: value
+                for other, value in state_dict.items()
+                if other.removeprefix(prefix).partition(".")[0] not in children
+            }
+            taken = load_tables(
+                [self], self._tables, own, prefix, strict, Mismatches(missing_keys, unexpected_keys)
+            )
+        others = {other: value for other, value in state_dict.items() if other not in taken}
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+@contextmanager
+def rows_left_out(tbes: Iterable[HoldsRows]) -> Iterator[None]:
+    """On this thread, these TBEs put nothing into a state dict."""
+    token = _left_out.set(set(tbes))
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+
+@contextmanager
+def holding(tbes: Iterable[HoldsRows]) -> Iterator[None]:
+    """Keep other threads and signal handlers from all these TBEs."""
+    with ExitStack() as guards:
+        for tbe in sorted(tbes, key=id):  # In one order, so that two threads cannot each wait for the other.
+            guards.enter_context(tbe._access())
+        yield
+
+
+def load_tables(
+    tbes: Sequence[HoldsRows],
+    known: Collection[str],
+    state_dict: Mapping[str, Any],
+    prefix: str,
+    strict: bool,
+    report: Mismatches,
+) -> set[str]:
+    """Load the tables of `tbes` from the keys under `prefix`, and return the keys that were theirs.
+
+    `known` also has the tables that other ranks hold. Under `strict` a mismatch raises, and nothing is changed.
+    """
+    strict = strict and _caller_is_strict()
+    tensors = {
+        key.removeprefix(prefix): value
+        for key, value in state_dict.items()
+        if key.startswith(prefix) and type(value) in (Tensor, nn.Parameter)
+    }
+    # Format 1 does not say which shard it is. It loads only on the rank that its keys name, if they name one.
+    old, old_keys = version1.find(
+        {key: tensors[key] for key in version1.of_rank(tensors, rank_and_world()[0])}
+    )
+    found = {key: bundles.unpack(key, tensors[key]) for key in filter(bundles.KEY.fullmatch, tensors)}
+    stored = matching.by_table([*old, *(piece for bundle in found.values() for piece in bundle.pieces)])
+    taken = old_keys | found.keys()
+    plan = Matching(
+        {key: tensors[key] for key in tensors.keys() - taken}, list(stored), strict=strict and bool(taken)
+    )
+    cautions: list[str] = []
+    with holding(tbes):
+        for tbe in tbes:
+            for number, table in enumerate(tbe._tables.values()):
+                pieces, place = stored.get(table.name, []), table.placement or tbe._default_placement()
+                pieces = matching.as_own(pieces, place) if old else _for_shard(pieces, table, place, cautions)
+                if taken or not strict:
+                    plan.add(tbe._contents(), number, place, pieces)
+        left_over = sorted(stored.keys() - set(known))
+        if strict and left_over:
+            raise InputError(
+                f"dynamic table {left_over[0]!r} has no home here; pass strict=False to leave it out"
+            )
+        warn([*cautions, *(caution for table in plan.loads for caution in table.cautions)])
+        Load(plan.loads).run()
+        is_a_copy = len(found) == 1 and not (cautions or plan.missing or left_over)
+        is_a_copy = is_a_copy and all(table.takes_one_piece_whole for table in plan.loads)
+        for tbe in tbes if plan.loads else ():
+            tbe._rows_loaded(next(iter(found.values())).facts if is_a_copy else None)
+    missing = plan.missing if taken or plan.loads else [tbe._rows_key() for tbe in tbes]
+    report.missing_keys.extend(prefix + name for name in missing)
+    report.unexpected_keys.extend(prefix + name for name in left_over)
+    return {prefix + key for key in taken | plan.static_keys}
+
+
+def _for_shard(pieces: list[Piece], table: Table, place: Placement, cautions: list[str]) -> list[Piece]:
+    """Most savers keep one rank's state dict and hand it to all, which is right only for replicas."""
+    if not pieces:
+        return pieces
+    label, held = pieces[0].label, {piece.label.shard for piece in pieces}
+    is_own = label.shards == place.shards and place.shard in held
+    can_be_split = len(held) == label.shards and (label.shards > 1 or table.placement)
+    if is_own or can_be_split:
+        return pieces
+    text = (
+        f"the state dict has row shard {label.shard} of {label.shards} of table {table.name!r}, and this is shard "
+        f"{place.shard} of {place.shards}. Use ReplicatedTBE if all ranks are to hold the same rows, or else "
+        "save_checkpoint, or a state dict for each rank"
+    )
+    if len(held) > 1 or (table.placement and (label.placed or place.shards > 1)):
+        raise InputError(text)
+    cautions.append(text)
+    return matching.as_own(pieces, place)
+
+
+def _caller_is_strict() -> bool:
+    """`load_state_dict` tells every module that it is strict, and reports mismatches only once all are changed."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not nn.Module.load_state_dict.__code__:
+        frame = frame.f_back
+    return not frame or bool(frame.f_locals["strict"])
