@@ -10,6 +10,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import groupby
 
 import pytest
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.xdist_group("ranks")
 OLD, NEW = 1, 2
 
 
+@cache
 def version(number):
     return trained(Small(dense_seed=number), range(number), size=300)
 
@@ -274,7 +276,7 @@ def test_a_thread_can_save_while_training_goes_on(tmp_path):
 
 def test_a_dense_tensor_that_changes_under_the_writer_fails_the_save(tmp_path, monkeypatch):
     start_with_old(tmp_path)
-    model, write = version(NEW), torch.save
+    model, write = Small(), torch.save
 
     def meddle(*arguments):
         model.dense.bias.data += 1

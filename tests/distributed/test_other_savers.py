@@ -224,9 +224,7 @@ def test_plain_tables_of_two_ranks_merge_in_one_process(jobs, tmp_path):
     converted.load_state_dict(torch.load(tmp_path / "file"))
     assert direct.tbe.ids("user").tolist() == sorted(first + second)
     assert contents(converted) == contents(direct)
-    with pytest.raises(
-        dcp.CheckpointException, match=r"open it with .*load_checkpoint"
-    ):
+    with pytest.raises(dcp.CheckpointException, match=r"open it with .*load_checkpoint"):
         dcp.load(Small().state_dict(), checkpoint_id=tmp_path / "folder", planner=DynamicLoadPlanner())
 
 

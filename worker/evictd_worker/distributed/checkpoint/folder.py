@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from xxhash import xxh3_64_digest
-from evictd_core.errors import InputError
 from torch.distributed.checkpoint.metadata import Metadata
+from xxhash import xxh3_64_digest
 
+from evictd_core.errors import InputError
 from evictd_worker.distributed import files
 
 _INDEX = ".metadata"

@@ -72,7 +72,9 @@ def _open(what: str, reader: StorageReader, held: ExitStack) -> Metadata:
             index[0] = reader.read_metadata()
         elif rank == 0:
             if not folder.has_checkpoint(path := Path(reader.checkpoint_id)):  # type: ignore[attr-defined]
-                raise InputError("it cannot be read: it is no folder with a .metadata, so no save was finished there")
+                raise InputError(
+                    "it cannot be read: it is no folder with a .metadata, so no save was finished there"
+                )
             index[0] = held.enter_context(folder.loading(path))
 
     together(what, read)
