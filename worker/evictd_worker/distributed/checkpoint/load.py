@@ -187,9 +187,9 @@ class _Load:
         self._tables.undo()
 
     def commit(self) -> None:
-        self._tables.commit()
         for tbe in self._loaded:
             tbe._rows_loaded(None)
+        self._tables.commit()
         for state in self._states:
             state.commit()
 

@@ -17,7 +17,8 @@ from evictd_worker.distributed.exports.contents import Index
 from evictd_worker.distributed.exports.listing import Entry, ExportReport
 from evictd_worker.distributed.exports.planning import Part
 from evictd_worker.distributed.exports.shares import Output, Share, Suspects, Written
-from evictd_worker.distributed.together import decide, rank_and_world
+from evictd_worker.distributed.together import decide
+from evictd_worker.ranks import rank_and_world
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.topology import Topology
 
