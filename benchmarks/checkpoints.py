@@ -2,8 +2,8 @@
 
     python -m benchmarks.checkpoints [FOLDER]
 
-The peer moves the same number of bytes plainly, in the same processes: one `write` and an `fsync`, or one `readinto`
-to new memory. Ranks are processes over gloo, with one thread each, and the slowest counts. Times are the best of three,
+The peer moves the same number of bytes plainly, in the same processes: one `write` and an `fsync`, or `readinto`
+new memory. Ranks are processes over gloo, with one thread each, and the slowest counts. Times are the best of three,
 taken in turn with the peer's. Memory is the sum of each rank's resident peak, from before its first row. Linux only.
 """
 
@@ -67,7 +67,9 @@ def write_plainly(file, data):
 def read_plainly(file, start, size):
     with file.open("rb", buffering=0) as stream:
         stream.seek(start)
-        stream.readinto(data := np.empty(size, np.uint8))
+        data = np.empty(size, np.uint8)
+        for at in range(0, size, 4 * MIB):  # From a disk, this is faster than one call.
+            stream.readinto(data[at : at + 4 * MIB])
     return data
 
 

@@ -1,11 +1,14 @@
-"""Changing a folder so that a crash, or a reader in another process, sees it either before or after."""
+"""Folders that a crash, or a reader in another process, sees either before a change or after it."""
 
 import fcntl
 import os
 import shutil
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from evictd_worker.tables.saving.frames import Bytes
 
 
 def sync(path: Path) -> None:
@@ -51,3 +54,20 @@ def remove_unless_read(folder: Path) -> None:
     with suppress(OSError), locked(folder, wait=False) as free:
         if free:
             shutil.rmtree(folder)
+
+
+class OpenFile:
+    """For any thread to read. The system reads ahead only in a file that stays open, which doubles a disk's rate."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, start: int, memory: Bytes) -> Bytes:
+        """As much of `memory` as the file fills."""
+        done = 0
+        while done < len(memory) and (
+            count := os.preadv(self._descriptor, [memory[done:].data], start + done)
+        ):
+            done += count
+        return memory[:done]

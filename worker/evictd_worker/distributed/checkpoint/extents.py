@@ -4,7 +4,6 @@ import io
 import struct
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
+from evictd_worker.distributed.files import OpenFile
 from evictd_worker.tables.saving.frames import Bytes
 
 _ENTRY_HEAD = struct.Struct("<26xHH")
@@ -22,16 +22,14 @@ _ENTRY_HEAD = struct.Struct("<26xHH")
 class Extent:
     """Some bytes of a file."""
 
-    file: Path
+    file: OpenFile
     start: int
     length: int
 
     def read(self, start: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
-        with self.file.open("rb") as file:
-            file.seek(self.start + start)
-            if file.readinto(data.data) < size:
-                raise InputError(f"{self.file.name} is damaged: it is cut short")
+        data = self.file.read(self.start + start, np.empty(size, np.uint8))
+        if len(data) < size:
+            raise InputError(f"{self.file.path.name} is damaged: it is cut short")
         return data
 
     def passes_its_own_checksums(self) -> bool:

@@ -49,7 +49,9 @@ def load_checkpoint(
     with holding(models.tbes_of(model)), ExitStack() as held:
         load = _Load(model, {} if extra is None else extra, topology, strict=strict)
         metadata = _open(what, reader, held)
-        mismatches, cautions = decide(what, reading()(lambda: load.match(reader, metadata)), load.compare)
+        mismatches, cautions = decide(
+            what, reading()(lambda: load.match(reader, metadata, held)), load.compare
+        )
         warn(cautions)
         try:
             together(what, reading()(load.prepare))
@@ -103,9 +105,10 @@ class _Load:
         self._tbes = models.tbes_of(model)
         self._tables = Load([])
 
-    def match(self, reader: StorageReader, metadata: Metadata) -> _Findings:
+    def match(self, reader: StorageReader, metadata: Metadata, held: ExitStack) -> _Findings:
         models.check(self._model, self._extra)
         stored = self._stored = Stored(reader, metadata, is_first_rank=rank_and_world()[0] == 0)
+        held.callback(stored.close)
         dense, found = ModelLoad(stored, self._model), _Findings()
         self._states: list[StateLoad] = [dense]
         asked_for = set(dense.claimed)

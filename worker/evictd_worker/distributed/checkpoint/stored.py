@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from evictd_core.errors import InputError
 from evictd_worker.distributed.checkpoint.extents import Extent, TensorFile
 from evictd_worker.distributed.checkpoint.manifest import Manifest, checksum, frame_key, item_key
 from evictd_worker.distributed.checkpoint.nesting import KeyPath, key_of
+from evictd_worker.distributed.files import OpenFile
 from evictd_worker.tables.saving import frames
 from evictd_worker.tables.saving.frames import Bytes, Tensors
 from evictd_worker.tables.saving.pieces import Label, Piece, StoredTensor
@@ -55,6 +56,11 @@ class Stored:
         }
         self._number_keys = set(self.manifest.number_keys if self.manifest else ())
         self._recent: dict[MetadataIndex, Tensor] = {}
+        self._open = lru_cache(8)(OpenFile)
+
+    def close(self) -> None:
+        self._recent.clear()
+        self._open.cache_clear()
 
     def under(self, root: KeyPath) -> dict[str, KeyPath]:
         return {key: path for key, path in self.paths.items() if path[: len(root)] == root}
@@ -130,7 +136,7 @@ class Stored:
         place = self._metadata.storage_data[index]
         if getattr(place, "transform_descriptors", None):
             return None
-        return Extent(Path(self._reader.path) / place.relative_path, place.offset, place.length)
+        return Extent(self._open(Path(self._reader.path) / place.relative_path), place.offset, place.length)
 
     def _bytes(self, index: MetadataIndex) -> Bytes:
         if extent := self._extent(index):

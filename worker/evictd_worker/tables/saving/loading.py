@@ -15,6 +15,7 @@ from evictd_worker.tables.native.parts import one_part
 from evictd_worker.tables.saving import snapshots
 from evictd_worker.tables.saving.frames import Tensors
 from evictd_worker.tables.saving.pieces import Contents, Label, Piece
+from evictd_worker.tables.saving.reading_ahead import read_ahead
 from evictd_worker.tables.saving.snapshots import ROW_KEYS
 from evictd_worker.tables.storage import ABSENT, Chunk
 
@@ -132,7 +133,8 @@ class TableLoad:
             digests = set()
             for piece in blocks:
                 digest = 0
-                for chunk in map(self._own_rows, piece.chunks()):
+                chunks = map(self._own_rows, piece.chunks())
+                for chunk in read_ahead(chunks) if piece.label.chunks > 2 else chunks:
                     if len(blocks) > 1:
                         digest += int(scramble(chunk["ids"]).sum()) + len(chunk["ids"])
                     if may_overlap and piece is blocks[0]:

@@ -17,7 +17,7 @@ from evictd_worker.tables.saving.frames import Tensors
 from evictd_worker.tables.saving.snapshots import last_seen
 from evictd_worker.tables.storage import RowStore
 
-_LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES, _CHUNKS = 2 << 20, 32 << 20, 256
+_LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES, _CHUNKS = 4 << 20, 32 << 20, 256
 _IDS_AT_ONCE = 1 << 16
 
 

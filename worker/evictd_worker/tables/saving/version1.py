@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from evictd_core.errors import InputError
+from evictd_worker.tables.optimizers import state_width
 from evictd_worker.tables.saving import checksums
 from evictd_worker.tables.saving.checksums import HEADER
 from evictd_worker.tables.saving.frames import Tensors
@@ -120,6 +121,8 @@ def _piece(said: dict[str, Any], tensors: Mapping[str, StoredTensor], sums: Mapp
         rows_differ = key in ROW_KEYS and tensors[key].shape[:1] != ids.shape
         if rows_differ or len(tensors[key].shape) != dims or dtype not in (None, tensors[key].dtype):
             raise _damaged(name, key)
+    if tensors["optimizer_state"].shape[1] != state_width(said["optimizer"], weights.shape[1]):
+        raise _damaged(name, "optimizer_state")
     has_sightings = sketch.shape[0] > _SIGHTINGS_BYTES
     label = Label(
         rows=ids.shape[0],

@@ -69,6 +69,32 @@ def add(parts: Parts, handles: Handles, ids: Ints, rows: Ints) -> int:
 
 
 @kernel
+def overwrite(
+    handles: Handles,
+    table: int,
+    rows: Ints,
+    weights: int,
+    states: int,
+    weight_bytes: int,
+    scores: Floats,
+    seen: Ints,
+) -> None:
+    """`weights` and `states` are the addresses of dense matrices. Without `states`, each row's is zeros."""
+    handle = handles[table]
+    records, size, offset = records_of(handle), handle.block_bytes, handle.state_offset
+    for i in range(len(rows)):
+        block, own = handle.blocks.address + size * rows[i], record_of(records, rows[i])
+        copy_bytes(block, weights + weight_bytes * i, weight_bytes)
+        if states:
+            copy_bytes(block + offset, states + (size - offset) * i, size - offset)
+        else:
+            zero_bytes(block + offset, size - offset)
+        own.score, own.seen = scores[i], seen[i]
+        if handle.marked:
+            pointer(handle.marks.address, np.uint8)[rows[i]] &= EXPORTED
+
+
+@kernel
 def describe(
     parts: Parts, handles: Handles, rows: Ints, ids: Ints, scores: Floats, seen: Ints, exported: Marks
 ) -> None:

@@ -15,7 +15,7 @@ from evictd_worker.tables.native.threads import ID_WORK
 from evictd_worker.tables.optimizers import METHODS, Hyperparameters, RowGradients
 from evictd_worker.tables.storage import index, layout, weights
 from evictd_worker.tables.storage import rows as row_kernels
-from evictd_worker.tables.storage.layout import ABSENT, EXPORTED, HANDLE, MAX_ROWS, RECORD, Marks
+from evictd_worker.tables.storage.layout import ABSENT, HANDLE, MAX_ROWS, RECORD, Marks
 
 CHUNK_BYTES = 4 << 20
 
@@ -186,9 +186,7 @@ class RowStore:
     def append(self, table: int, chunk: Chunk) -> None:
         """A faster `write`, for distinct IDs that have no rows. They enter the index when it is next needed."""
         self._fill(np.array([table]))
-        first = int(self.counts[table])
-        self.add(one_part(table, len(chunk.ids)), chunk.ids)
-        self._write(table, slice(first, None), chunk)
+        self._write(table, self.add(one_part(table, len(chunk.ids)), chunk.ids), chunk)
         self._filled[table] = self.counts[table]
 
     def write(self, table: int, chunk: Chunk) -> None:
@@ -233,18 +231,20 @@ class RowStore:
             )
             self._filled[tables] = counts
 
-    def _write(self, table: int, rows: Ints | slice, chunk: Chunk) -> None:
-        (values, state), own = (
-            self._blocks(table),
-            rows if isinstance(rows, slice) else torch.from_numpy(rows),
+    def _write(self, table: int, rows: Ints, chunk: Chunk) -> None:
+        definition, count, width = self.tables[table], len(rows), self.state_widths[table]
+        if not count:
+            return
+        values = _dense_bytes(chunk.weights, count, definition.dim, definition.dtype)
+        state = (
+            _dense_bytes(chunk.state, count, width, torch.float32)
+            if chunk.state is not None and width
+            else None
         )
-        values[own] = chunk.weights.to(values.dtype)
-        state[own] = 0.0 if chunk.state is None else chunk.state
-        records = self._region(table, "records", RECORD)
-        records["score"][rows] = 0 if chunk.scores is None else chunk.scores
-        records["seen"][rows] = 0 if chunk.seen is None else chunk.seen & 0xFFFFFFFF
-        if self.handles["marked"][table]:
-            self._region(table, "marks", np.uint8)[rows] &= EXPORTED
+        scores, seen = np.zeros(count, np.float32), np.zeros(count, np.int64)
+        scores[:], seen[:] = (0 if each is None else each for each in (chunk.scores, chunk.seen))
+        addresses = values.ctypes.data, 0 if state is None else state.ctypes.data
+        row_kernels.overwrite(self.handles, table, rows, *addresses, len(values) // count, scores, seen)
 
     def _spans(self, table: int, count: int) -> Iterator[slice]:
         each = max(1, CHUNK_BYTES // int(self.row_bytes[table]))
@@ -263,3 +263,11 @@ class RowStore:
             else torch.empty(blocks.shape, dtype=torch.float32, device="cpu")
         )
         return words.view(definition.dtype)[:, : definition.dim], words[:, state_start:]
+
+
+def _dense_bytes(matrix: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Array:
+    """It raises for a wrong shape, or a tensor that is not in host memory, which a kernel would not."""
+    flat = (
+        matrix.expand(rows, columns).to(dtype).resolve_neg().contiguous().as_strided((rows * columns,), (1,))
+    )
+    return flat.view(torch.uint8).numpy()
