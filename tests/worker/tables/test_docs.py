@@ -1,9 +1,13 @@
 import re
 
+import pytest
+
 from tests.support.programs import ROOT
 
 
-def test_the_examples_in_the_manual_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL)
-    assert len(examples) == 2
+@pytest.mark.parametrize(("page", "count"), [("tables.md", 1), ("serving.md", 3)])
+def test_the_examples_in_the_manual_run(page, count, tmp_path, monkeypatch):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert len(examples) == count
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(examples), {})

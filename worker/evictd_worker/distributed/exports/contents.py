@@ -7,10 +7,14 @@ Each frame names the file and the place that it was written to, so none can be t
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +25,8 @@ from evictd_worker.tables.saving.frames import Bytes, Tensors
 FRAME_BYTES = 4 << 20
 _LARGEST_FRAME = FRAME_BYTES + 4096
 _INDEX = "index"
+_AHEAD = 2
+"""Frames that are read and checked on other threads, while one is used."""
 
 Span = Sequence[int]
 """The first byte, and the one past the last."""
@@ -81,29 +87,22 @@ def read_facts(path: Path, subject: str) -> dict[str, Any]:
     return facts
 
 
-def reused_memory() -> Callable[[int], Bytes]:
-    """Gives the same memory for each frame."""
-    memory = np.empty(_LARGEST_FRAME, np.uint8)
-    return lambda size: memory[:size]
-
-
-def new_memory(size: int) -> Bytes:
-    return np.empty(size, np.uint8)
-
-
 class Writer:
     """A new file of frames, whose tensors have up to `FRAME_BYTES` in all."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, 0
-        self._allocate = reused_memory()
+        self._memory = np.empty(_LARGEST_FRAME, np.uint8)
         self._file = path.open("xb")
 
     def write(self, chunks: Iterable[Tensors]) -> Span:
         start = self.size
         for tensors in chunks:
-            frame = frames.pack(_address(self.path, self.size), tensors, self._allocate)
+            frame = frames.pack(_address(self.path, self.size), tensors, lambda size: self._memory[:size])
             self._file.write(frame.data)
+            if len(frame) > FRAME_BYTES // 8 and hasattr(os, "posix_fadvise"):
+                # The disk starts on it now, rather than at the sync.
+                os.posix_fadvise(self._file.fileno(), self.size, len(frame), os.POSIX_FADV_DONTNEED)
             self.size += len(frame)
         return start, self.size
 
@@ -118,30 +117,46 @@ class Writer:
         self._file.close()
 
 
-def read_frames(path: Path, span: Span, allocate: Callable[[int], Bytes]) -> Iterator[Tensors]:
-    start, stop = span
-    if start == stop:
+def read_frames(spans: Sequence[tuple[Path, Span]], *, keep: bool = False) -> Iterator[tuple[int, Tensors]]:
+    """Each frame's tensors, with the number of its span. Unless `keep`, they hold only until the next is asked for."""
+    memories = cycle([np.empty(_LARGEST_FRAME, np.uint8) for _ in range(0 if keep else _AHEAD + 1)])
+    reads = (
+        partial(_read_frame, number, path, start, np.empty(size, np.uint8) if keep else next(memories)[:size])
+        for number, (path, span) in enumerate(spans)
+        for start, size in _frames_in(path, *span)
+    )
+    if sum(stop - start for _, (start, stop) in spans) <= FRAME_BYTES:
+        yield from (read() for read in reads)
         return
+    with ThreadPoolExecutor(_AHEAD, "evictd-export") as pool:
+        started = deque(map(pool.submit, islice(reads, _AHEAD)))
+        while started:
+            started.extend(map(pool.submit, islice(reads, 1)))
+            yield started.popleft().result()
+
+
+def _frames_in(path: Path, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The start and size of each."""
+    while start < stop:
+        head = _fill(path, start, np.empty(frames.HEAD_BYTES, np.uint8))
+        if not len(head) <= (size := frames.length(head, str(path))) <= _LARGEST_FRAME:
+            raise InputError(f"{path} is damaged: a frame has an impossible length")
+        yield start, size
+        start += size
+
+
+def _read_frame(number: int, path: Path, start: int, memory: Bytes) -> tuple[int, Tensors]:
+    facts, tensors = frames.unpack(_fill(path, start, memory), str(path))
+    if facts != _address(path, start):
+        raise InputError(f"{path} is damaged: part of it belongs elsewhere")
+    return number, tensors
+
+
+def _fill(path: Path, start: int, memory: Bytes) -> Bytes:
+    """As much of it as the file has."""
     with path.open("rb") as file:
         file.seek(start)
-        while start < stop:
-            facts, tensors, size = _read_frame(file, str(path), allocate)
-            if facts != _address(path, start):
-                raise InputError(f"{path} is damaged: part of it belongs elsewhere")
-            start += size
-            yield tensors
-
-
-def _read_frame(
-    file: BinaryIO, what: str, allocate: Callable[[int], Bytes]
-) -> tuple[dict[str, Any], Tensors, int]:
-    head = np.frombuffer(file.read(frames.HEAD_BYTES), np.uint8)
-    if not len(head) <= (size := frames.length(head, what)) <= _LARGEST_FRAME:
-        raise InputError(f"{what} is damaged: a frame has an impossible length")
-    frame = allocate(size)
-    frame[: len(head)] = head
-    found = len(head) + file.readinto(frame[len(head) :].data)  # type: ignore[attr-defined]
-    return *frames.unpack(frame[:found], what), size
+        return memory[: file.readinto(memory.data)]
 
 
 def _address(path: Path, start: int) -> dict[str, object]:

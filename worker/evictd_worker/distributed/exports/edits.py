@@ -1,6 +1,6 @@
 """From the pieces of a full copy or delta to changes in a server's tables, whatever the two shardings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 from pathlib import Path
@@ -19,7 +19,6 @@ from evictd_worker.row_shards import row_shard
 from evictd_worker.tables import ServingTBE, Table
 from evictd_worker.tables.native.parts import one_part
 from evictd_worker.tables.saving import exports
-from evictd_worker.tables.saving.frames import Bytes, Tensors
 from evictd_worker.tables.storage import ABSENT, Chunk, RowStore
 
 
@@ -73,7 +72,6 @@ class Source:
     """What some TBEs need of one full copy or delta. Making it checks that their tables are there."""
 
     def __init__(self, export: Path, tbes: Sequence[ServingTBE]) -> None:
-        self._export = export
         pieces, by_table = contents.read_index(export).pieces, dict[str, list[int]]()
         for place, piece in enumerate(pieces):
             by_table.setdefault(piece.table, []).append(place)
@@ -89,28 +87,25 @@ class Source:
                 for place, target in _targets(tbe, number, table, own):
                     targets.setdefault(place, []).append(target)
         # An ID may have moved from one shard to another, so all that went comes first.
-        self._spans = [(pieces[k].file, pieces[k].evicted, targets[k]) for k in sorted(targets)]
-        self._spans += [(pieces[k].file, pieces[k].rows, targets[k]) for k in sorted(targets)]
-        self.nbytes = sum(stop - start for _, (start, stop), _ in self._spans)
+        places = sorted(targets)
+        self._spans = [(export / pieces[k].file, pieces[k].evicted) for k in places]
+        self._spans += [(export / pieces[k].file, pieces[k].rows) for k in places]
+        self._targets = [targets[k] for k in places] * 2
+        self.nbytes = sum(stop - start for _, (start, stop) in self._spans)
 
     def verify(self) -> None:
-        for _ in self._frames(contents.reused_memory()):
+        for _ in contents.read_frames(self._spans):
             pass
 
-    def edits(self, allocate: Callable[[int], Bytes]) -> Iterator[Edit]:
-        """Each holds until `allocate` gives its memory out again."""
-        for chunk, targets in self._frames(allocate):
-            for target in targets:
+    def edits(self, *, keep: bool = False) -> Iterator[Edit]:
+        """Unless `keep`, each holds only until the next is asked for."""
+        for span, chunk in contents.read_frames(self._spans, keep=keep):
+            for target in self._targets[span]:
                 ids, weights = chunk["ids"], chunk.get("weights")
                 if target.placement:
                     (own,) = (row_shard(ids, target.placement.shards) == target.placement.shard).nonzero().T
                     ids, weights = ids[own], None if weights is None else weights.index_select(0, own)
                 yield Edit(target, ids, weights)
-
-    def _frames(self, allocate: Callable[[int], Bytes]) -> Iterator[tuple[Tensors, list[Target]]]:
-        for file, span, targets in self._spans:
-            for chunk in contents.read_frames(self._export / file, span, allocate):
-                yield chunk, targets
 
 
 def _check_columns(export: Path, table: Table, pieces: Sequence[Piece]) -> None:

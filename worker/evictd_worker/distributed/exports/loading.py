@@ -12,7 +12,7 @@ import torch
 
 from evictd_core.errors import InputError
 from evictd_worker.distributed import files
-from evictd_worker.distributed.exports import contents, listing
+from evictd_worker.distributed.exports import listing
 from evictd_worker.distributed.exports.edits import Edit, Source
 from evictd_worker.distributed.exports.listing import Entry, ExportReport
 from evictd_worker.tables import ServingTBE
@@ -118,7 +118,7 @@ class _Step:
         """Find any damage, while lookups go on."""
         if self._entry.full and (second_copy or self._held_bytes() <= SMALL_BYTES):
             self._staged = {tbe: tbe._new_store() for tbe in self._takers}
-            self._apply(self._source.edits(contents.reused_memory()), self._staged)
+            self._apply(self._source.edits(), self._staged)
         elif not (alone and self._source.nbytes <= SMALL_BYTES):  # `take` reads such a one before it begins.
             self._source.verify()
 
@@ -126,11 +126,7 @@ class _Step:
         edits: Iterable[Edit] = ()
         if not self._staged:
             small = self._source.nbytes <= SMALL_BYTES
-            edits = (
-                list(self._source.edits(contents.new_memory))
-                if small
-                else self._source.edits(contents.reused_memory())
-            )
+            edits = list(self._source.edits(keep=True)) if small else self._source.edits()
         with _holding(self._takers):
             if any(tbe._position != position for tbe, position in self._takers.items()):
                 raise _OvertakenError

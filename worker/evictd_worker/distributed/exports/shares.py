@@ -152,12 +152,11 @@ class Share:
 
     def check_suspects(self, export: Path, suspects: Sequence[Suspects]) -> None:
         """A server has one row for an ID. So no two shards may have one each."""
-        memory = contents.reused_memory()
         for each in suspects:
             number = self._tbe._numbers.get(each.table, -1)
             if number not in self._placements or (shard := self._placements[number].shard) == each.shard:
                 continue
-            for chunk in contents.read_frames(export / each.file, each.span, memory):
+            for _, chunk in contents.read_frames([(export / each.file, each.span)]):
                 ids = chunk["ids"].numpy()
                 with self._tbe._access():
                     shared = ids[self._tbe._store.find(one_part(number, len(ids)), ids) != ABSENT]
