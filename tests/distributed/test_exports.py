@@ -14,7 +14,7 @@ import torch.distributed as dist
 from evictd_core.errors import InputError
 from evictd_worker import DynamicTBE, Placement, ServingTBE, Table, Topology
 from evictd_worker.distributed import ReplicatedTBE, load_export, row_shard, save_export
-from evictd_worker.distributed.exports import contents
+from evictd_worker.tables.saving import frames
 from evictd_worker.torchrec import KeyedTBE, dynamic_stores
 from tests.distributed import models
 from tests.worker.tables.driving import one_table, train
@@ -125,7 +125,7 @@ def before_each_write(action):
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "fsync", watched(lambda descriptor: None))
-            patch.setattr(contents.frames, "pack", watched(contents.frames.pack))
+            patch.setattr(frames, "pack", watched(frames.pack))
             yield
     finally:
         _watchers.append(None)

@@ -20,7 +20,7 @@ from evictd_worker.distributed import (
     row_shard,
     save_export,
 )
-from evictd_worker.distributed.exports import contents, loading, shares
+from evictd_worker.distributed.exports import edits, loading, runs, shares
 from evictd_worker.tables import DynamicTBE, ServingTBE, Table
 from tests.worker.tables.driving import ids, live, look, one_table, train
 
@@ -32,7 +32,9 @@ def either_way(request, monkeypatch):
     """Small exports then take the path of large ones."""
     if request.param == "streamed":
         monkeypatch.setattr(loading, "SMALL_BYTES", 0)
-        monkeypatch.setattr(shares, "FRAME_BYTES", 1000)
+        monkeypatch.setattr(shares, "RUN_BYTES", 1000)
+        monkeypatch.setattr(runs, "RUN_BYTES", 1000)
+        monkeypatch.setattr(runs, "_READ_AT_ONCE", 300)
 
 
 def reader(dim=4, **options):
@@ -142,9 +144,7 @@ def during_first_call(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, first)
 
 
-@pytest.mark.parametrize(
-    ("moment", "kept"), [((files, "locked"), []), ((contents, "read_frames"), ["full-000000"])]
-)
+@pytest.mark.parametrize(("moment", "kept"), [((files, "locked"), []), ((edits, "runs_in"), ["full-000000"])])
 def test_compaction_never_trips_a_reader(tmp_path, monkeypatch, moment, kept):
     tbe, serving = trainer(), reader()
     save_export(tbe, tmp_path)
@@ -162,8 +162,8 @@ def test_a_load_that_another_overtakes_never_goes_back(tmp_path, monkeypatch):
     train(tbe, 600)
     during_first_call(
         monkeypatch,
-        contents,
-        "read_frames",
+        edits,
+        "runs_in",
         lambda: (save_export(tbe, tmp_path), load_export(serving, tmp_path)),
     )
     assert load_export(serving, tmp_path) == ExportReport(1)
@@ -254,7 +254,7 @@ def test_a_disk_that_fails_after_the_check_stops_lookups_until_a_load_succeeds(t
         raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(loading, "SMALL_BYTES", 0)
-    during_first_call(monkeypatch, serving._store, "append", fail)
+    during_first_call(monkeypatch, serving._store, "append_ids", fail)
     with pytest.raises(OSError, match="Input/output"):
         load_export(serving, tmp_path)
     with pytest.raises(RuntimeError, match="holds part of an export"):
@@ -342,7 +342,8 @@ def test_any_grid_loads_into_any_shard_columns_and_dtype(tmp_path, either_way):
         save_export(grid, tmp_path)
         held = torch.cat([tbe.ids("t") for tbe in grid]).unique()
         for serving in readers:
-            assert load_export(serving, tmp_path).full == (size == 600)
+            with torch.inference_mode():
+                assert load_export(serving, tmp_path).full == (size == 600)
             table = serving.tables["t"]
             own = held[row_shard(held, table.placement.shards) == table.placement.shard]
             expected = whole.read("t", own)["weights"][:, table.columns or range(8)].to(table.dtype)
@@ -405,3 +406,17 @@ def test_a_reader_that_took_an_export_by_hand_takes_a_full_copy_next(tmp_path):
     serving.apply_export(trainer(3).export())
     assert load_export(serving, tmp_path).full
     assert rows(serving) == rows(tbe)
+
+
+def test_a_reloaded_server_goes_on_with_deltas_and_one_loaded_from_elsewhere_does_not(tmp_path):
+    tbe, serving, reloaded, from_trainer = trainer(), reader(), reader(), reader()
+    save_export(tbe, tmp_path)
+    for each in (serving, from_trainer):
+        load_export(each, tmp_path)
+    reloaded.load_state_dict(serving.state_dict())
+    from_trainer.load_state_dict(trainer(3).state_dict())
+    train(tbe, 600)
+    save_export(tbe, tmp_path)
+    assert load_export(reloaded, tmp_path) == ExportReport(1, deltas=1, rows=1)
+    assert load_export(from_trainer, tmp_path).full
+    assert rows(reloaded) == rows(from_trainer) == rows(tbe)

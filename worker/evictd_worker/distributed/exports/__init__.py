@@ -1,6 +1,7 @@
 """From a whole job to its servers, through a folder.
 
-`saving` and `loading` are the two ends. `listing` says which exports a folder has, and `contents` what is in one.
+`saving` and `loading` are the two ends. `listing` says which exports a folder has, `contents` what is in one,
+and `runs` how its rows are stored.
 """
 
 from evictd_worker.distributed.exports.listing import ExportReport

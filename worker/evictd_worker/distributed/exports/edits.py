@@ -1,7 +1,9 @@
 """From the pieces of a full copy or delta to changes in a server's tables, whatever the two shardings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
 from math import gcd
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +14,10 @@ from torch import Tensor
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
-from evictd_worker.distributed.exports import contents
+from evictd_worker.distributed.exports import contents, runs
 from evictd_worker.distributed.exports.columns import columns_of, shared_columns
 from evictd_worker.distributed.exports.contents import Piece
+from evictd_worker.distributed.exports.runs import Span, Weights, runs_in
 from evictd_worker.row_shards import row_shard
 from evictd_worker.tables import ServingTBE, Table
 from evictd_worker.tables.native.parts import one_part
@@ -54,18 +57,30 @@ class Edit(NamedTuple):
 
         rows = np.full(len(ids), ABSENT) if distinct else store.find(one_part(target.table, len(ids)), ids)
         if len(new := np.flatnonzero(rows == ABSENT)):
-            definition, rows[new] = (
-                store.tables[target.table],
-                store.counts[target.table] + np.arange(len(new)),
-            )
-            zeros = torch.zeros((), dtype=definition.dtype, device="cpu").expand(len(new), definition.dim)
-            store.append(target.table, Chunk(ids[new], zeros))
+            rows[new] = store.counts[target.table] + np.arange(len(new))
+            store.append_ids(target.table, ids[new])
         weights = store.all_weights(target.table)
         in_line = len(rows) and (np.diff(rows) == 1).all()
         where = slice(int(rows[0]), int(rows[-1]) + 1) if in_line else torch.from_numpy(rows)
         for here, there in target.columns:
             weights[:, here][where] = self.weights[:, there].to(weights.dtype)
         return len(ids) * target.first, 0
+
+
+class _Stretch(NamedTuple):
+    """A piece's evicted IDs, or its rows."""
+
+    path: Path
+    span: Span
+    targets: list[Target]
+
+    @property
+    def nbytes(self) -> int:
+        return self.span[1] - self.span[0]
+
+    @property
+    def goes_as_it_is(self) -> bool:
+        return len(self.targets) == 1 and not (self.targets[0].placement or self.targets[0].columns)
 
 
 class Source:
@@ -87,25 +102,67 @@ class Source:
                 for place, target in _targets(tbe, number, table, own):
                     targets.setdefault(place, []).append(target)
         # An ID may have moved from one shard to another, so all that went comes first.
-        places = sorted(targets)
-        self._spans = [(export / pieces[k].file, pieces[k].evicted) for k in places]
-        self._spans += [(export / pieces[k].file, pieces[k].rows) for k in places]
-        self._targets = [targets[k] for k in places] * 2
-        self.nbytes = sum(stop - start for _, (start, stop) in self._spans)
+        needed = [(pieces[place], targets[place]) for place in sorted(targets)]
+        self._stretches = [_Stretch(export / piece.file, piece.evicted, own) for piece, own in needed]
+        self._stretches += [_Stretch(export / piece.file, piece.rows, own) for piece, own in needed]
+        self.nbytes = sum(stretch.nbytes for stretch in self._stretches)
 
     def verify(self) -> None:
-        for _ in contents.read_frames(self._spans):
+        found = (weights for path, span, _ in self._stretches for _, weights in runs_in(path, span))
+        for _ in runs.ahead((weights.verify for weights in found if weights), self.nbytes):
             pass
 
     def edits(self, *, keep: bool = False) -> Iterator[Edit]:
         """Unless `keep`, each holds only until the next is asked for."""
-        for span, chunk in contents.read_frames(self._spans, keep=keep):
-            for target in self._targets[span]:
-                ids, weights = chunk["ids"], chunk.get("weights")
-                if target.placement:
-                    (own,) = (row_shard(ids, target.placement.shards) == target.placement.shard).nonzero().T
-                    ids, weights = ids[own], None if weights is None else weights.index_select(0, own)
-                yield Edit(target, ids, weights)
+        return _edits(self._stretches, keep=keep)
+
+    def fill(self, stores: Mapping[ServingTBE, RowStore]) -> int:
+        """Put a full copy into empty stores, and return how many rows they got."""
+        for edit in _edits([each for each in self._stretches if not each.goes_as_it_is], keep=False):
+            edit.apply(stores[edit.target.tbe], full=True)
+
+        # All IDs go in before any weights, since a table may move as it grows.
+        waiting: list[tuple[RowStore, int, int, Weights]] = []
+        for path, span, (target, *_) in (each for each in self._stretches if each.goes_as_it_is):
+            store = stores[target.tbe]
+            for ids, weights in runs_in(path, span):
+                assert weights, "a full copy evicts nothing"
+                waiting.append((store, target.table, int(store.counts[target.table]), weights))
+                store.append_ids(target.table, ids.numpy())
+        tasks = [partial(finish, store) for store in stores.values()]
+        for store, table, first, weights in waiting:
+            tasks.append(
+                partial(weights.read_into, store.all_weights(table)[first : first + weights.shape[0]])
+            )
+        runs.do_all(tasks, self.nbytes)
+        return sum(int(store.counts.sum()) for store in stores.values())
+
+
+def finish(store: RowStore) -> None:
+    """Do what the next lookup would have to do first. It touches no weights."""
+    store.prepare_to_find(*store.all_rows(np.arange(len(store.tables))))
+
+
+def _edits(stretches: Sequence[_Stretch], *, keep: bool) -> Iterator[Edit]:
+    memories = cycle([None if keep else np.empty(runs.RUN_BYTES, np.uint8) for _ in range(runs.THREADS + 1)])
+    tasks = (
+        partial(_read, targets, ids, partial(weights.read, next(memories)) if weights else None)
+        for path, span, targets in stretches
+        for ids, weights in runs_in(path, span)
+    )
+    for edits in runs.ahead(tasks, sum(stretch.nbytes for stretch in stretches)):
+        yield from edits
+
+
+def _read(targets: Sequence[Target], ids: Tensor, read_weights: Callable[[], Tensor] | None) -> list[Edit]:
+    weights, edits = read_weights() if read_weights else None, []
+    for target in targets:
+        if target.placement:
+            (own,) = (row_shard(ids, target.placement.shards) == target.placement.shard).nonzero().T
+            edits.append(Edit(target, ids[own], None if weights is None else weights.index_select(0, own)))
+        else:
+            edits.append(Edit(target, ids, weights))
+    return edits
 
 
 def _check_columns(export: Path, table: Table, pieces: Sequence[Piece]) -> None:

@@ -2,20 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from evictd_core.errors import InputError
 from evictd_worker.distributed import files
 from evictd_worker.distributed.exports import listing
-from evictd_worker.distributed.exports.edits import Edit, Source
+from evictd_worker.distributed.exports.edits import Edit, Source, finish
 from evictd_worker.distributed.exports.listing import Entry, ExportReport
 from evictd_worker.tables import ServingTBE
+from evictd_worker.tables.saving.state_dicts import holding
 from evictd_worker.tables.storage import RowStore
 
 SMALL_BYTES = 32 << 20
@@ -72,7 +72,7 @@ def between_exports(module: torch.nn.Module) -> Iterator[None]:
 
     Give it the same module as `load_export`.
     """
-    with _holding(_serving_tbes(module)):
+    with holding(_serving_tbes(module)):
         yield
 
 
@@ -81,14 +81,6 @@ def _serving_tbes(module: torch.nn.Module) -> list[ServingTBE]:
     if not (tbes := [each for each in inside if isinstance(each, ServingTBE)]):
         raise InputError(f"exports go into a ServingTBE, and this {type(module).__name__} holds none")
     return tbes
-
-
-@contextmanager
-def _holding(tbes: Iterable[ServingTBE]) -> Iterator[None]:
-    with ExitStack() as guards:
-        for tbe in sorted(tbes, key=id):
-            guards.enter_context(tbe._access())
-        yield
 
 
 def _route(entries: Sequence[Entry], positions: _Positions) -> Iterator[tuple[Entry, _Positions]]:
@@ -118,26 +110,23 @@ class _Step:
         """Find any damage, while lookups go on."""
         if self._entry.full and (second_copy or self._held_bytes() <= SMALL_BYTES):
             self._staged = {tbe: tbe._new_store() for tbe in self._takers}
-            self._apply(self._source.edits(), self._staged)
+            self._rows = self._source.fill(self._staged)
         elif not (alone and self._source.nbytes <= SMALL_BYTES):  # `take` reads such a one before it begins.
             self._source.verify()
 
     def take(self, done: ExportReport) -> ExportReport:
-        edits: Iterable[Edit] = ()
-        if not self._staged:
-            small = self._source.nbytes <= SMALL_BYTES
-            edits = list(self._source.edits(keep=True)) if small else self._source.edits()
-        with _holding(self._takers):
+        is_small = self._source.nbytes <= SMALL_BYTES
+        in_memory = list(self._source.edits(keep=True)) if is_small and not self._staged else None
+        with holding(self._takers):
             if any(tbe._position != position for tbe, position in self._takers.items()):
                 raise _OvertakenError
             for tbe in self._takers:
                 tbe._begin_change()
-                if self._staged:
+            if self._staged:
+                for tbe in self._takers:
                     tbe._store, self._staged[tbe] = self._staged[tbe], tbe._store
-                elif self._entry.full:
-                    for table in range(len(tbe.tables)):
-                        tbe._store.clear(table)
-            self._apply(edits, {tbe: tbe._store for tbe in self._takers})
+            else:
+                self._change_in_place(in_memory)
             for tbe in self._takers:
                 tbe._end_change(self._entry.id)
         self._staged.clear()  # Only now, since giving the old rows back takes time.
@@ -152,12 +141,20 @@ class _Step:
         )
 
     def _held_bytes(self) -> int:
-        with _holding(self._takers):
+        with holding(self._takers):
             return sum(int((tbe._store.counts * tbe._store.row_bytes).sum()) for tbe in self._takers)
 
-    def _apply(self, edits: Iterable[Edit], stores: Mapping[ServingTBE, RowStore]) -> None:
-        for edit in edits:
+    def _change_in_place(self, in_memory: list[Edit] | None) -> None:
+        stores = {tbe: tbe._store for tbe in self._takers}
+        if self._entry.full:
+            for store in stores.values():
+                for table in range(len(store.tables)):
+                    store.clear(table)
+            if in_memory is None:
+                self._rows = self._source.fill(stores)
+                return
+        for edit in self._source.edits() if in_memory is None else in_memory:
             rows, evicted = edit.apply(stores[edit.target.tbe], full=self._entry.full)
             self._rows, self._evicted = self._rows + rows, self._evicted + evicted
         for store in stores.values():
-            store.prepare_to_find(*store.all_rows(np.arange(len(store.tables))))
+            finish(store)

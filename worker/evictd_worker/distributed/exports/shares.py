@@ -12,20 +12,19 @@ from torch import Tensor
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
-from evictd_worker.distributed.exports import contents
 from evictd_worker.distributed.exports.columns import columns_of, runs_of
-from evictd_worker.distributed.exports.contents import FRAME_BYTES, Piece, Writer
+from evictd_worker.distributed.exports.contents import Piece
 from evictd_worker.distributed.exports.listing import Entry
 from evictd_worker.distributed.exports.planning import Part
+from evictd_worker.distributed.exports.runs import RUN_BYTES, Span, Writer, runs_in
 from evictd_worker.row_shards import row_shard
 from evictd_worker.tables import DynamicTBE, Table
 from evictd_worker.tables.native.jit import Ints
 from evictd_worker.tables.native.parts import one_part
 from evictd_worker.tables.saving.changes import Cursor, Pending, pending
-from evictd_worker.tables.saving.frames import Tensors
 from evictd_worker.tables.storage import ABSENT, RowStore
 
-_IDS_A_FRAME = FRAME_BYTES // 32
+_IDS_A_RUN = RUN_BYTES // 32
 """At most. Routing or finding them takes a few arrays of that length."""
 
 
@@ -35,7 +34,7 @@ class Suspects(NamedTuple):
     table: str
     shard: int
     file: str
-    span: contents.Span
+    span: Span
 
 
 @dataclass
@@ -63,21 +62,20 @@ class Output:
         """Write a table's changes, or else all its rows."""
         table, weights, written = store.tables[number], store.all_weights(number), self._written
         gone = torch.from_numpy(changes.evicted if changes else np.empty(0, np.int64))
-        evicted = self._rows.write({"ids": gone[span]} for span in _spans(len(gone), 8))
+        evicted = self._rows.write((gone[span], None) for span in _spans(len(gone), 8))
         first_suspect = self._suspects.size if self._suspects else 0
         routed = not len(_strays_among(gone, placement))
 
-        def frames() -> Iterator[Tensors]:
+        def runs() -> Iterator[tuple[Tensor, Tensor]]:
             nonlocal routed
-            for rows, ids in _frames_of(store, number, changes):
+            for rows, ids in _runs_of(store, number, changes):
                 strays = _strays_among(ids, placement)
                 routed = routed and not len(strays)
                 # An ID in its own shard can meet only a stray, which may be one of an earlier export.
                 self._note_suspects(strays if self.entry.routed or placement.shards == 1 else ids)
-                chosen = weights[rows] if isinstance(rows, slice) else weights.index_select(0, rows)
-                yield {"ids": ids, "weights": chosen}
+                yield ids, weights[rows] if isinstance(rows, slice) else weights.index_select(0, rows)
 
-        rows = self._rows.write(frames())
+        rows = self._rows.write(runs())
         if self._suspects and self._suspects.size > first_suspect:
             span = first_suspect, self._suspects.size
             written.suspects.append(Suspects(table.name, placement.shard, self._suspects.path.name, span))
@@ -98,7 +96,7 @@ class Output:
         if len(ids):
             if not self._suspects:
                 self._suspects = self._opened.enter_context(Writer(self._rows.path.with_suffix(".suspects")))
-            self._suspects.write([{"ids": ids}])
+            self._suspects.write([(ids, None)])
 
 
 class Share:
@@ -156,8 +154,8 @@ class Share:
             number = self._tbe._numbers.get(each.table, -1)
             if number not in self._placements or (shard := self._placements[number].shard) == each.shard:
                 continue
-            for _, chunk in contents.read_frames([(export / each.file, each.span)]):
-                ids = chunk["ids"].numpy()
+            for found, _ in runs_in(export / each.file, each.span):
+                ids = found.numpy()
                 with self._tbe._access():
                     shared = ids[self._tbe._store.find(one_part(number, len(ids)), ids) != ABSENT]
                 if len(shared):
@@ -171,10 +169,10 @@ class Share:
             self._tbe._exporter.changes.confirm(self._cursor, position)
 
 
-def _frames_of(
+def _runs_of(
     store: RowStore, number: int, changes: Pending | None
 ) -> Iterator[tuple[slice | Tensor, Tensor]]:
-    """The rows of each frame, and their IDs."""
+    """The rows of each run, and their IDs."""
     count = len(changes.rows) if changes else int(store.counts[number])
     for span in _spans(count, _row_bytes(store.tables[number])):
         if changes:
@@ -193,7 +191,7 @@ def _strays_among(ids: Tensor, placement: Placement) -> Tensor:
 
 
 def _spans(count: int, each_bytes: int) -> Iterator[slice]:
-    each = min(FRAME_BYTES // each_bytes, _IDS_A_FRAME)
+    each = min(RUN_BYTES // each_bytes, _IDS_A_RUN)
     return (slice(start, start + each) for start in range(0, count, each))
 
 

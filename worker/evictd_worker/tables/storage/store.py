@@ -189,6 +189,12 @@ class RowStore:
         self._write(table, self.add(one_part(table, len(chunk.ids)), chunk.ids), chunk)
         self._filled[table] = self.counts[table]
 
+    def append_ids(self, table: int, ids: Ints) -> None:
+        """The same without the rest of the rows, which hold anything until they are written through `all_weights`."""
+        self._fill(np.array([table]))
+        self.add(one_part(table, len(ids)), ids)
+        self._filled[table] = self.counts[table]
+
     def write(self, table: int, chunk: Chunk) -> None:
         """Set the rows of distinct IDs, adding those that have none. A large chunk is taken a bit at a time."""
         self._fill(np.array([table]))
