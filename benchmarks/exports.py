@@ -4,7 +4,7 @@
 
 Each time is the median of three, beside plain I/O of as many bytes in the same folder: writing from memory with one
 fsync, and reading into new memory with huge pages. Cold reads follow POSIX_FADV_DONTNEED. Memory is counted from before
-the first row, in a new process for each side. It runs on Linux, and takes about a minute and 4 GB.
+the first row, in a new process for each side. It runs on Linux, and takes about two minutes and 3 GB.
 """
 
 import argparse
@@ -138,7 +138,7 @@ def save(folder, dim, shards, blocks, threads):
         runs.append(run(folder / "full", "full-*"))
     report("save a full copy", runs, start, tables)
     if blocks == 1:
-        # The two folders share a full copy, and only one gets the deltas.
+        # Links keep the folder as it was after each export.
         shutil.copytree(folder / "full", folder / "before", copy_function=os.link)
         runs = []
         for number in range(1, REPEATS + 1):

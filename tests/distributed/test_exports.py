@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import signal
 import sys
 from contextlib import contextmanager, suppress
 
@@ -228,3 +229,21 @@ def test_a_kill_at_any_write_leaves_a_good_export_and_the_next_save_clears_up(jo
         assert len(list(folder.iterdir())) == 2
     assert outcomes.count(0) > 30
     assert outcomes.count(1) > 3
+
+
+def die_while_writing(folder):
+    tbe, _ = about_to_compact(folder)
+    writes = itertools.count()
+    with before_each_write(
+        lambda: dist.get_rank() and next(writes) == 5 and os.kill(os.getpid(), signal.SIGKILL)
+    ):
+        save_export(tbe, folder)
+
+
+def test_a_rank_that_really_dies_leaves_the_folder_to_the_next_job(jobs, tmp_path):
+    with pytest.raises(pytest.fail.Exception, match=r"died|Connection"):
+        jobs[2].run(die_while_writing, tmp_path)
+    assert sorted(served(tmp_path)) == list(range(400))
+    jobs[2].run(export_plain_tbes, tmp_path, 10)
+    assert sorted(served(tmp_path)) == list(range(10))
+    assert [path.name[:4] for path in tmp_path.glob("*-*")] == ["full"]

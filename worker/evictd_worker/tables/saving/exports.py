@@ -4,8 +4,8 @@ import uuid
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
+from evictd_worker.ranks import rank_and_world
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.native.jit import Ints
 from evictd_worker.tables.native.parts import one_part
@@ -74,12 +74,5 @@ class Exporter:
 
 def _part(table: Table) -> dict[str, object]:
     """Which rows and columns of the whole table these are. Version 0.1.0 neither writes nor reads it."""
-    if table.placement:
-        shard = [table.placement.shard, table.placement.shards]
-    else:
-        shard = (
-            [dist.get_rank(), dist.get_world_size()]
-            if dist.is_available() and dist.is_initialized()
-            else [0, 1]
-        )
+    shard = (table.placement.shard, table.placement.shards) if table.placement else rank_and_world()
     return {"shard": shard, "columns": table.columns}
