@@ -2,8 +2,8 @@
 
     python -m benchmarks.replay
 
-Each run has a tenth of full memory, and MCH has as many rows. The target is either 2 M lookups a second or
-5 times MCH's rate. A log is read once for all its runs, so reading is timed apart. Times are CPU time, and the
+Each run has a tenth of full memory, and MCH has as many rows. The target is 2 M lookups a second.
+A log is read once for all its runs, so reading is timed apart. Times are CPU time, and the
 median of three interleaved runs. Takes about a minute. MovieLens is included if EVICTD_MOVIELENS names it.
 """
 
@@ -73,14 +73,14 @@ def measure(name, columns, scratch):
     distinct = {table: len(np.unique(ids)) for table, ids in columns.items()}
     for batch_size in (256, 1024, 4096):
         ours, theirs = compare(events, batch_size, distinct, full.peak_bytes // 10)
-        verdict = "met" if ours >= 2e6 or ours >= 5 * theirs else "MISSED"
+        verdict = "met" if ours >= 2e6 else "MISSED"
         rates = "".join(f"{rate / 1e6:>10.2f}" for rate in (reading, ours, theirs))
         print(f"{name:<12}{batch_size:>6}{rates}{ours / theirs:>8.1f}  {verdict}", flush=True)
 
 
 def main():
     torch.set_num_threads(1)
-    print("M lookups a second. Target: replay >= 2, or ratio >= 5.\n")
+    print("M lookups a second. Target: replay >= 2.\n")
     print(f"{'log':<12}{'batch':>6}{'read CSV':>10}{'replay':>10}{'MCH':>10}{'ratio':>8}")
     for name, columns in logs():
         with tempfile.TemporaryDirectory() as scratch:

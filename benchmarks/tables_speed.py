@@ -2,7 +2,7 @@
 
     python -m benchmarks.tables_speed
 
-Takes about 3 minutes. Each contender runs the same batches, and its rate is the IDs over the total time,
+Takes about 4 minutes. Each contender runs the same batches, and its rate is the IDs over the total time,
 evictions and growth included. evictd starts empty, and is trimmed to 90% whenever it passes 1 M rows.
 """
 
