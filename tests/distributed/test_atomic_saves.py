@@ -219,6 +219,32 @@ def test_no_flipped_bit_loads_as_a_wrong_value_or_changes_the_model(tmp_path, sa
     assert refused > 200
 
 
+@pytest.mark.parametrize("saver", [save_checkpoint, plain_dcp_save])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_tables_of_many_chunks_come_back_whole(tmp_path, monkeypatch, saver):
+    monkeypatch.setattr(pieces, "_LEAST_CHUNK_BYTES", 300)
+    saver(version(NEW), tmp_path, {"version": NEW})
+    assert version(NEW).tbe._live_piece(0).label.chunks > 20
+    assert loaded_version(tmp_path) == NEW
+
+
+def save_with_a_lost_mount(path):
+    start_with_old(path)
+    with pytest.raises(InputError, match="the ranks do not all see this folder"):
+        save(path / "elsewhere" if dist.get_rank() else path, NEW)
+    return loaded_version(path)
+
+
+def test_a_save_that_lacks_a_ranks_files_does_not_replace_a_good_one(jobs, tmp_path):
+    assert jobs[2].run(save_with_a_lost_mount, tmp_path) == [OLD, OLD]
+
+
+def test_a_url_is_not_taken_for_a_folder():
+    for call in (save_checkpoint, load_checkpoint):
+        with pytest.raises(InputError, match="is a URL"):
+            call(Small(), "memory://checkpoint")
+
+
 def test_a_file_from_another_save_is_refused(tmp_path):
     for name in "ab":
         save(tmp_path / name, OLD)

@@ -73,6 +73,11 @@ def by_dcp_of_the_module(saved, loaded, path):
     dcp.load({"model": loaded}, checkpoint_id=path, planner=DynamicLoadPlanner())
 
 
+def by_dcp_in_place(saved, loaded, path):
+    dcp.save(saved.state_dict(), checkpoint_id=path)
+    dcp.load(loaded.state_dict(), checkpoint_id=path, planner=DynamicLoadPlanner())
+
+
 def by_async_save(saved, loaded, path):
     dcp.async_save(saved.state_dict(), checkpoint_id=path).result()
     load_checkpoint(loaded, path)
@@ -89,6 +94,7 @@ ROUTES = [
     by_get_and_set,
     by_dcp_and_the_planner,
     by_dcp_of_the_module,
+    by_dcp_in_place,
     by_async_save,
     by_ours,
 ]
@@ -133,6 +139,7 @@ def test_a_plain_folder_loads_without_the_wrappers_wherever_it_has_the_model(job
     assert load_checkpoint(bare, tmp_path / "bare") == ([], [])
     assert load_checkpoint(nested, tmp_path / "app", {"optim": optimizer}) == ([], [])
     assert contents(bare) == contents(nested) == saved
+    assert load_checkpoint(nested, tmp_path / "app", {"app": {}}) == ([], [])
     assert optimizer.state[nested.dense.weight]["exp_avg"].any()
 
 

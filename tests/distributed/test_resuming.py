@@ -1,6 +1,7 @@
 """A new process goes on bit for bit, and no saved state is passed over in silence."""
 
 import re
+import shutil
 import warnings
 
 import pytest
@@ -14,6 +15,7 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from torchrec.distributed.planner import Topology as Hardware
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 from evictd_core.errors import InputError
 from evictd_worker import Table
@@ -92,37 +94,51 @@ def test_the_manuals_recipe_goes_on_bit_for_bit_in_new_processes(jobs, tmp_path,
     )
 
 
-def torchrec_script(kind, path, steps, *, static_only=False):
+def torchrec_script(kind, schedule, path, steps):
     """With the optimizers of TorchRec's own examples."""
     torch.manual_seed(steps.start)
     model, fused = WithDense(), {"optimizer": models.OPTIMIZERS["adagrad"], "learning_rate": 0.1}
-    sharder = DynamicEmbeddingBagCollectionSharder([] if static_only else ["user"], fused_params=fused)
+    sharder = DynamicEmbeddingBagCollectionSharder(["user"], fused_params=fused)
     constraints = {name: ParameterConstraints([kind]) for name in ("user", "tag")}
     planner = EmbeddingShardingPlanner(Hardware(dist.get_world_size(), "cpu"), constraints=constraints)
     model = DistributedModelParallel(model, plan=planner.plan(model, [sharder]), sharders=[sharder])
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
     dense = {name: each for name, each in dense.items() if name.startswith("dense")}
     optimizer = CombinedOptimizer([model.fused_optimizer, KeyedOptimizerWrapper(dense, torch.optim.Adam)])
-    extra = {"optimizer": optimizer, f"scheduler{dist.get_rank()}": (scheduler := StepLR(optimizer, 2, 0.5))}
+    optimizer.save_param_groups(schedule == "saved groups")
+    if schedule == "warm-up":
+        optimizer = WarmupOptimizer(optimizer, [WarmupStage(WarmupPolicy.LINEAR, 9, 0.1)])
+    schedulers = [] if schedule == "warm-up" else [StepLR(optimizer, 2, 0.5)]
+    extra = {"optimizer": optimizer, "schedulers": schedulers}
     if steps.start:
         load_checkpoint(model, path, extra)
     for step in steps:
         optimizer.zero_grad()
         model(batch := models.jagged(models.random_bags(step, dist.get_rank()))).square().sum().backward()
         optimizer.step()
-        scheduler.step()
-    save_checkpoint(model, path, extra)
-    return model(batch).tolist()
+        for scheduler in schedulers:
+            scheduler.step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "evictd")
+        save_checkpoint(model, path, extra)
+    return model(batch).tolist(), {group["lr"] for group in optimizer.param_groups}
 
 
-@pytest.mark.parametrize("kind", ["row_wise", "table_wise"])
-def test_torchrecs_optimizers_go_on_bit_for_bit_in_new_processes(jobs, tmp_path, tmp_path_factory, kind):
-    uninterrupted = jobs[2].run(torchrec_script, kind, tmp_path / "whole", range(6))
-    jobs[2].run(torchrec_script, kind, tmp_path / "cut", range(3))
-    assert (
-        in_new_processes(tmp_path_factory, torchrec_script, kind, tmp_path / "cut", range(3, 6))
-        == uninterrupted
-    )
+@pytest.mark.parametrize(
+    ("kind", "schedule"),
+    [("row_wise", "warm-up"), ("table_wise", "scheduler"), ("table_wise", "saved groups")],
+)
+def test_torchrecs_optimizers_go_on_bit_for_bit_in_new_processes(
+    jobs, tmp_path, tmp_path_factory, kind, schedule
+):
+    script = torchrec_script, kind, schedule
+    uninterrupted = jobs[2].run(*script, tmp_path / "whole", range(6))
+    jobs[2].run(*script, tmp_path / "cut", range(3))
+    shutil.copytree(tmp_path / "cut", tmp_path / "moved")
+    assert in_new_processes(tmp_path_factory, *script, tmp_path / "cut", range(3, 6)) == uninterrupted
+
+    on_three = jobs[3].run(torchrec_script, "row_wise", schedule, tmp_path / "moved", range(3, 6))
+    assert [rates for _, rates in on_three] == [uninterrupted[0][1] | uninterrupted[1][1]] * 3
 
 
 def stepped(make=torch.optim.Adam, model=None):
@@ -235,12 +251,57 @@ def test_an_extra_that_is_not_asked_for_is_warned_of_and_one_that_is_not_there_r
         load_checkpoint(Small(), tmp_path, {"epoch": 0, "step": 0})
 
 
-def save_own_generator(path):
-    torch.manual_seed(dist.get_rank())
-    generator = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="extra 'rng' differs between ranks"):
-        save_checkpoint(Small(), path, {"rng": generator})
+def own_extras(seed):
+    """Nothing makes the ranks' optimizers equal, as under FSDP 1."""
+    model, optimizer = stepped(model=Small(dense_seed=seed))
+    return model, {"optimizer": optimizer, "rng": torch.manual_seed(seed).get_state(), "epoch": 3}
 
 
-def test_an_extra_that_only_one_rank_would_get_back_is_warned_of(jobs, tmp_path):
-    jobs[2].run(save_own_generator, tmp_path)
+def save_and_load_own_extras(path):
+    model, saved = own_extras(dist.get_rank())
+    save_checkpoint(model, path, saved)
+    model, loaded = own_extras(9)
+    with warnings.catch_warnings(action="error"):
+        assert load_checkpoint(model, path, loaded) == ([], [])
+    assert torch.equal(loaded["rng"], saved["rng"])
+    assert same_state(loaded["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_extras_that_differ_go_back_to_their_own_ranks_and_never_silently_to_others(jobs, tmp_path):
+    jobs[2].run(save_and_load_own_extras, tmp_path)
+    model, extra = own_extras(9)
+    with pytest.raises(InputError, match="each of 2 ranks had its own 'optimizer', and there are 1 now"):
+        load_checkpoint(model, tmp_path, extra)
+    with pytest.warns(UserWarning, match="own 'rng', and there are 1 now, so all get the first rank's"):
+        assert load_checkpoint(model, tmp_path, extra, strict=False) == (["optimizer"], ["optimizer"])
+    assert torch.equal(extra["rng"], own_extras(0)[1]["rng"])
+
+
+def test_state_that_a_module_gets_only_by_running_comes_back(tmp_path):
+    class Growing(torch.nn.Sequential):
+        def get_extra_state(self):
+            return vars(self).get("seen", {})
+
+        def set_extra_state(self, seen):
+            self.seen = seen
+
+    saved, loaded = (Growing(torch.nn.LazyLinear(2)) for _ in range(2))
+    saved(torch.ones(3))
+    saved.seen = {7: "seven"}
+    save_checkpoint(saved, tmp_path)
+    load_checkpoint(loaded, tmp_path)
+    assert (loaded.seen, loaded[0].weight.tolist()) == (saved.seen, saved[0].weight.tolist())
+
+
+def test_an_extra_that_cannot_hold_what_was_saved_is_refused_before_any_change(tmp_path):
+    save_checkpoint(
+        trained(Small()), tmp_path, {"best": torch.tensor(0.7), "average": Small(optimizer="adam")}
+    )
+    model = Small()
+    for extra, message in [
+        ({"best": torch.tensor(0)}, "int64 cannot hold"),
+        ({"average": Small()}, "trained with adam"),
+    ]:
+        with pytest.raises(InputError, match=message), warnings.catch_warnings(action="ignore"):
+            load_checkpoint(model, tmp_path, extra)
+        assert contents(model) == contents(Small())

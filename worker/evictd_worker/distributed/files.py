@@ -1,14 +1,18 @@
 """Folders that a crash, or a reader in another process, sees either before a change or after it."""
 
 import fcntl
+import io
 import os
 import shutil
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from evictd_worker.tables.saving.frames import Bytes
+
+_LARGE_WRITE = 512 << 10
 
 
 def sync(path: Path) -> None:
@@ -71,3 +75,16 @@ class OpenFile:
         ):
             done += count
         return memory[:done]
+
+
+class EagerFile(io.BufferedWriter):
+    """A new file. The disk starts on each large write at once, and not only at the sync."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "x"))
+
+    def write(self, data: Any) -> int:
+        size = super().write(data)
+        if size >= _LARGE_WRITE and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), self.tell() - size, size, os.POSIX_FADV_DONTNEED)
+        return size

@@ -1,6 +1,7 @@
 """Steps that all ranks take at once, and that fail on all if they fail on any. None is left waiting in a collective."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -26,7 +27,8 @@ def decide(
     own_error, found = _attempt(work)
     everyones: list[Any] = [found] * world
     if world > 1:
-        dist.gather_object(found, everyones if rank == 0 else None)
+        with _naming_the_call(what):
+            dist.gather_object(found, everyones if rank == 0 else None)
     answers: Any = None
     if rank == 0:
         answers = next((each for each in everyones if isinstance(each, _Failure)), None)
@@ -36,11 +38,22 @@ def decide(
             answers = [answers] * world
     received: list[Any] = answers if world == 1 else [None]
     if world > 1:
-        dist.scatter_object_list(received, answers)
+        with _naming_the_call(what):
+            dist.scatter_object_list(received, answers)
     if isinstance(received[0], _Failure):
         raise received[0].error(what) from own_error
     result: _Answer = received[0]
     return result
+
+
+@contextmanager
+def _naming_the_call(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{what}: a rank has died, or did not make this call at the same point ({error})"
+        ) from error
 
 
 @dataclass

@@ -24,7 +24,7 @@ class LearningRate(FusedOptimizer):  # type: ignore[misc]
     """Passes on the rate that schedulers set on `model.fused_optimizer`, at the same moments as FBGEMM's."""
 
     def __init__(self, tbe: DynamicTBE) -> None:
-        self._target = tbe.optimizer.param_groups[0]
+        self._target, self.tables = tbe.optimizer.param_groups[0], list(tbe.tables)
         super().__init__({}, {}, [{"params": [], "lr": self._target["lr"]}])
 
     def step(self, closure: object = None) -> None:

@@ -12,6 +12,7 @@ from evictd_worker.distributed.checkpoint import models, nesting
 from evictd_worker.distributed.checkpoint.nesting import KeyPath, key_of
 from evictd_worker.distributed.checkpoint.stored import Stored
 from evictd_worker.tables.saving import bundles
+from evictd_worker.tables.saving.state_dicts import HoldsRows, load_bundle, maker_of
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod|_\w+_wrapped_module)\.")
 _TABLE_KEY = re.compile(rf"{bundles.KEY.pattern}|(.*\.)?(header|embedding(_bag)?s\.[^.]+\.weight)")
@@ -23,11 +24,14 @@ class StateLoad:
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
         self._tensors: dict[str, Tensor] = {}
+        self._bundles: dict[str, HoldsRows] = {}
         self.claimed: set[str] = set()
         self.missing: list[str] = []
 
     def verify(self) -> None:
         self._stored.verify(self._tensors)
+        for key, tbe in self._bundles.items():
+            load_bundle(tbe, self._stored.tensors[key], only_check=True)
 
     def commit(self) -> None:
         self._stored.read_into(self._tensors)
@@ -39,12 +43,16 @@ class StateLoad:
             if isinstance(value, Tensor):
                 raise InputError(f"{key!r} is a tensor here, and none there")
             return self._stored.value(key)
-        if not isinstance(value, Tensor) or bundles.KEY.fullmatch(key):
+        if tbe := maker_of(value):
+            self._bundles[key] = tbe
+        if not isinstance(value, Tensor) or bundles.KEY.fullmatch(key) or nn.parameter.is_lazy(value):
             value = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         if value.size() != stored.shape:
             raise InputError(
                 f"{key!r} has the shape {list(stored.shape)} there, and {list(value.size())} here"
             )
+        if stored.dtype.is_floating_point and not (value.dtype.is_floating_point or value.dtype.is_complex):
+            raise InputError(f"{key!r} is {stored.dtype} there, which {value.dtype} cannot hold")
         if type(value) is Tensor and value.is_meta:
             raise InputError(f"{key!r} is on the meta device; call to_empty on the model first")
         if type(value) is Tensor and not stored.is_complete:
@@ -71,6 +79,20 @@ class ModelLoad(StateLoad):
                 self.missing.append(own)
             else:
                 nesting.put(self._state, path, self._claim(key, value))
+        self._grow_extra_states()
+
+    def _grow_extra_states(self) -> None:
+        """A module's own extra state may have more in it than it had when the module was new."""
+        own_keys, depth = {_bare(own): own for own in self._state}, len(self.root) + 1
+        for key, path in self._stored.under(self.root).items():
+            if (
+                len(path) > depth
+                and key not in self.claimed
+                and (own := own_keys.get(_bare(path[depth - 1])))
+            ):
+                within = self._stored.with_numbers(path)[depth:]
+                nesting.put(self._state, (own, *within), self._claim(key, None), path[depth - 1 :])
+                self.missing = [each for each in self.missing if each != own]
 
     def commit(self) -> None:
         super().commit()

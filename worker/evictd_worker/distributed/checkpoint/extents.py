@@ -3,16 +3,16 @@
 import io
 import struct
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from evictd_core.errors import InputError
 from evictd_worker.distributed.files import OpenFile
-from evictd_worker.tables.saving.frames import Bytes
+from evictd_worker.tables.saving.frames import Bytes, new_bytes
 
 _ENTRY_HEAD = struct.Struct("<26xHH")
 """What comes before an entry's name and its extra field, and ends in their lengths."""
@@ -26,8 +26,8 @@ class Extent:
     start: int
     length: int
 
-    def read(self, start: int, size: int) -> Bytes:
-        data = self.file.read(self.start + start, np.empty(size, np.uint8))
+    def read(self, start: int, size: int, allocate: Callable[[int], Bytes] = new_bytes) -> Bytes:
+        data = self.file.read(self.start + start, allocate(size))
         if len(data) < size:
             raise InputError(f"{self.file.path.name} is damaged: it is cut short")
         return data

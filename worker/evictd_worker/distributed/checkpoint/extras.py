@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from torch import nn
+from torch.optim import Optimizer
 
 from evictd_core.errors import InputError
-from evictd_worker.distributed.checkpoint import nesting, optimizers
+from evictd_worker.distributed.checkpoint import nesting, optimizers, rank_extras, schedules
 from evictd_worker.distributed.checkpoint.dense import StateLoad
 from evictd_worker.distributed.checkpoint.nesting import KeyPath, key_of
 from evictd_worker.distributed.checkpoint.stored import Stored
+from evictd_worker.ranks import rank_and_world
 
 
 class MisfitError(InputError):
@@ -21,11 +22,18 @@ class ExtraLoad(StateLoad):
     def __init__(self, stored: Stored, extra: dict[str, Any], name: str, beside: KeyPath) -> None:
         super().__init__(stored)
         self._extra, self._name = extra, name
-        root = (*beside, str(name)) if stored.under((*beside, str(name))) else (str(name),)
-        self.keys = stored.under(root)
         # Paths here begin with the name, wherever the checkpoint has it.
-        self._state = {name: nesting.state_of(extra[name])}
+        self._state = {name: nesting.state_of_extra(name, extra[name])}
         self._owners = dict(nesting.statefuls(extra[name], (name,)))
+        self._unstored = [
+            (path + within, value)
+            for path, owner in (self._owners.items() if stored.manifest else ())
+            for within, value in schedules.take_out(owner, nesting.get(self._state, path))
+        ]
+        self.cautions: list[str] = []
+        self.of_other_ranks: set[str] = set()
+        root = self._find_root(str(name), beside)
+        self.keys = stored.under(root)
         paths = {key: (name, *stored.with_numbers(path)[len(root) :]) for key, path in self.keys.items()}
 
         present = {key_of(path): value for path, value in nesting.leaves(self._state)}
@@ -40,18 +48,35 @@ class ExtraLoad(StateLoad):
 
     def commit(self) -> None:
         super().commit()
+        for path, value in self._unstored:
+            nesting.put(self._state, path, value)
         for path, owner in self._owners.items():
             optimizers.make_room(owner, nesting.get(self._state, path))
         self._extra[self._name] = nesting.restore(self._extra[self._name], self._state[self._name])
-        for owner in self._owners.values():
-            optimizers.resume_rates(owner)
+        if manifest := self._stored.manifest:
+            for path, owner in self._owners.items():
+                schedules.resume(owner, manifest.schedules.get(key_of(path), {}))
+
+    def _find_root(self, name: str, beside: KeyPath) -> KeyPath:
+        manifest, (rank, world) = self._stored.manifest, rank_and_world()
+        if not (manifest and name in manifest.separate_extras):
+            return (*beside, name) if self._stored.under((*beside, name)) else (name,)
+        names = {rank_extras.own_name(name, other) for other in range(manifest.ranks)}
+        self.of_other_ranks = {key for key, path in self._stored.paths.items() if path[0] in names}
+        if world == manifest.ranks:
+            return (rank_extras.own_name(name, rank),)
+        text = f"each of {manifest.ranks} ranks had its own {name!r}, and there are {world} now"
+        if any(isinstance(owner, Optimizer) for owner in self._owners.values()):
+            raise MisfitError(text)
+        self.cautions.append(f"{text}, so all get the first rank's")
+        return (name,)
 
     def _match(self, keys: dict[str, str]) -> None:
         for path, value in list(nesting.leaves(self._state)):
             own = key_of(path)
             if own in keys:
                 nesting.put(self._state, path, self._claim(keys[own], value))
-            elif self.keys and _goes_by_name(self._owner_of(path)[1]):
+            elif self.keys and optimizers.goes_by_name(self._owner_of(path)[1]):
                 self.missing.append(own)
             elif not any(other.startswith(f"{own}.") for other in keys):
                 raise MisfitError(f"it has no {own if self.keys else self._name!r}")
@@ -60,7 +85,7 @@ class ExtraLoad(StateLoad):
         where, owner = self._owner_of(path)
         path = optimizers.with_numbers(self._state, path)
         within = path[len(where) :]
-        if _goes_by_name(owner) and not optimizers.awaits(owner, within):
+        if optimizers.goes_by_name(owner) and not optimizers.awaits(owner, within):
             return
         stored = self._stored.tensors.get(key)
         if stored is None:
@@ -76,7 +101,3 @@ class ExtraLoad(StateLoad):
         for path, owner in self._owners.items():
             if reason := optimizers.misfit(owner, nesting.get(self._state, path)):
                 raise MisfitError(f"{key_of(path)!r} {reason}")
-
-
-def _goes_by_name(owner: object) -> bool:
-    return isinstance(owner, nn.Module) or optimizers.is_keyed(owner)

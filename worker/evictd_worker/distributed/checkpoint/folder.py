@@ -6,6 +6,7 @@
 A save writes a new subfolder, and then replaces the index in one step.
 """
 
+import os
 import pickle
 import re
 from collections.abc import Iterator
@@ -24,6 +25,14 @@ _SEAL = b"evictd xxh3"
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 _PLAIN_FILE = re.compile(r"__\d+_\d+\.distcp")
 """Those of a plain `torch.distributed.checkpoint.save`, which writes beside the index."""
+
+
+def local_path(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    if "://" in str(path):
+        raise InputError(
+            f"{path} is a URL; give one of torch.distributed.checkpoint's storage writers or readers"
+        )
+    return path
 
 
 def has_checkpoint(path: Path) -> bool:

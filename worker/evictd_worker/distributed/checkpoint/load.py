@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.storage import StorageReader
 
 from evictd_core.errors import InputError
-from evictd_worker.distributed.checkpoint import folder, models
+from evictd_worker.distributed.checkpoint import folder, models, rank_extras
 from evictd_worker.distributed.checkpoint.dense import ModelLoad, StateLoad
 from evictd_worker.distributed.checkpoint.extras import ExtraLoad, MisfitError
 from evictd_worker.distributed.checkpoint.stored import Stored, reading
@@ -44,7 +44,7 @@ def load_checkpoint(
     With `strict=False`, what matches is loaded and the rest is returned. A table then also takes the weights of one
     with another optimizer, or of a static one.
     """
-    reader = path if isinstance(path, StorageReader) else FileSystemReader(path)
+    reader = path if isinstance(path, StorageReader) else FileSystemReader(folder.local_path(path))
     what = f"cannot load checkpoint {getattr(reader, 'checkpoint_id', path)}"
     with holding(models.tbes_of(model)), ExitStack() as held:
         load = _Load(model, {} if extra is None else extra, topology, strict=strict)
@@ -121,9 +121,11 @@ class _Load:
                 found.missing.append(name)
             else:
                 found.homeless |= one.keys.keys() - one.claimed
-                asked_for |= one.keys.keys()
+                found.cautions += one.cautions
+                asked_for |= one.keys.keys() | one.of_other_ranks
 
-        rest = {own: key for own, key in dense.keys.items() if key not in asked_for}
+        taken = dense.claimed if dense.root else asked_for  # An extra may be what the model is in.
+        rest = {own: key for own, key in dense.keys.items() if key not in taken}
         rest |= {key: key for key in stored.paths if key.startswith('["evictd", ')}
         used = self._match_tables(rest, found)
         depth = len(dense.root)
@@ -131,7 +133,9 @@ class _Load:
         of_model = {own for own, key in rest.items() if depth or len(stored.paths[key]) == 1}
         found.homeless |= of_model - used
         others = stored.paths.keys() - asked_for - {rest[own] for own in of_model}
-        found.not_asked_for = {_extra_name(stored.paths[key], dense.root) for key in others}
+        found.not_asked_for = {
+            rank_extras.plain_name(_extra_name(stored.paths[key], dense.root)) for key in others
+        }
         found.missing += [name for each in self._states for name in each.missing]
         return found
 

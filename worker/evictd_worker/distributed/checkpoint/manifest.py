@@ -23,10 +23,17 @@ class Manifest:
     """For each dense item, under its `item_key`."""
     number_keys: list[str] = field(default_factory=list)
     """The keys that end in an int, which the library turns into text."""
+    ranks: int = 1
+    separate_extras: list[str] = field(default_factory=list)
+    """Those that each of the ranks has stored for itself."""
+    schedules: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For the keys of TorchRec's optimizers and their schedulers."""
 
     def merge(self, other: "Manifest") -> None:
         self.labels |= other.labels
         self.checksums |= other.checksums
+        for key, schedule in other.schedules.items():
+            self.schedules[key] = schedule | self.schedules.get(key, {})
         self.number_keys = list(dict.fromkeys(self.number_keys + other.number_keys))
 
     def add_to(self, metadata: Metadata) -> None:
@@ -51,6 +58,4 @@ def checksum(value: Tensor | bytes | memoryview) -> int:
     if not isinstance(value, Tensor):
         return xxh3_64_intdigest(value)
     form = xxh3_64_intdigest(f"{value.dtype} {list(value.shape)}".encode())
-    if value.is_sparse or value.is_quantized:
-        value = value.to_dense() if value.is_sparse else value.dequantize()
-    return xxh3_64_intdigest(frames.bytes_of(value).data, form)
+    return xxh3_64_intdigest(frames.bytes_of(value.dequantize() if value.is_quantized else value).data, form)

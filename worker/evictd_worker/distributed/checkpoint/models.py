@@ -16,17 +16,19 @@ def tbes_of(model: nn.Module) -> list[HoldsRows]:
     return [module for module in model.modules() if isinstance(module, HoldsRows)]
 
 
-def check(model: nn.Module, extra: Mapping[str, Any] | None) -> None:
-    if not isinstance(extra, Mapping | None):
+def check(model: nn.Module, extra: Mapping[str, Any]) -> None:
+    if not isinstance(extra, Mapping):
         raise InputError(
             f"extra is a {type(extra).__name__}; give a dict, such as {{'optimizer': optimizer}}"
         )
-    if extra and MODEL in extra:
+    if MODEL in extra:
         raise InputError(f'extra has the key "{MODEL}", which is taken')
     seen = set()
     for name in (name for tbe in tbes_of(model) for name in tbe._tables):
         if name in seen:
-            raise InputError(f"the model has two dynamic tables called {name!r}")
+            raise InputError(
+                f"the model has two dynamic tables called {name!r}; give a second model in extra"
+            )
         seen.add(name)
 
 

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.distributed.checkpoint.stateful import Stateful
 
+from evictd_core.errors import InputError
+
 KeyPath: TypeAlias = tuple[Any, ...]
 
 
@@ -46,6 +48,13 @@ def statefuls(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]
     elif isinstance(value, Mapping | list | tuple):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from statefuls(each, (*path, key))
+
+
+def state_of_extra(name: str, value: Any) -> Any:
+    try:
+        return state_of(value)
+    except Exception as error:
+        raise InputError(f"the state_dict() of {name!r} raised {error!r:.300}") from error
 
 
 def state_of(value: Any) -> Any:

@@ -20,6 +20,10 @@ def is_keyed(owner: object) -> bool:
     return isinstance(owner, Optimizer) and isinstance(getattr(owner, "params", None), Mapping)
 
 
+def goes_by_name(owner: object) -> bool:
+    return isinstance(owner, torch.nn.Module) or is_keyed(owner)
+
+
 def _is_numbered(owner: object, state: Any) -> bool:
     return isinstance(owner, Optimizer) and not is_keyed(owner) and {"state", "param_groups"} <= state.keys()
 
@@ -59,7 +63,8 @@ def misfit(owner: Any, state: Any) -> str | None:
                 sizes = zip(getattr(value, "shape", ()), parameter.shape, strict=False)
                 if (
                     isinstance(value, Tensor)
-                    and value.dim() == parameter.dim() > 1
+                    and value.dim() == parameter.dim()
+                    and type(owner) is not torch.optim.LBFGS  # It keeps all its state under one parameter.
                     and any(size not in (1, own) for size, own in sizes)
                 ):
                     return (
@@ -91,14 +96,6 @@ def make_room(owner: Any, state: Any) -> None:
         for name, parameter, inner in _wrapped(owner):
             if name in state["state"] and not inner.state.get(parameter):
                 inner.state[parameter] = state["state"][name]
-
-
-def resume_rates(owner: Any) -> None:
-    """Keyed optimizers do not save their learning rates, but their schedulers do."""
-    if isinstance(owner, torch.optim.lr_scheduler.LRScheduler) and is_keyed(owner.optimizer):
-        groups, rates = owner.optimizer.param_groups, getattr(owner, "_last_lr", ())
-        for group, rate in zip(groups, rates, strict=True) if len(groups) == len(rates) else ():
-            group["lr"] = rate
 
 
 def _saved_names(state: Mapping[str, Any]) -> Iterator[Any]:

@@ -3,10 +3,11 @@
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
 from evictd_core.errors import InputError
 from evictd_worker.tables.saving import bundles
+from evictd_worker.tables.saving.state_dicts import load_bundle, maker_of
 
 
 class DynamicLoadPlanner(DefaultLoadPlanner):
@@ -28,3 +29,9 @@ class DynamicLoadPlanner(DefaultLoadPlanner):
                     "or evictd 0.1.0, open it with evictd_worker.distributed.load_checkpoint"
                 )
         return create_default_local_load_plan(self.state_dict, self.metadata, not self.allow_partial_load)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        """Parameters are loaded in place, since a state dict shares their memory. Rows must not stay behind."""
+        bundle = self.state_dict[read_item.dest_index.fqn]
+        if tbe := maker_of(bundle):
+            load_bundle(tbe, bundle)

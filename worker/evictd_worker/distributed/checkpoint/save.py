@@ -4,7 +4,6 @@ import copy
 import inspect
 import io
 import os
-import pickle
 import threading
 import uuid
 from collections.abc import Mapping
@@ -17,14 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from evictd_core.errors import InputError
-from evictd_worker.distributed.checkpoint import folder, models, nesting
+from evictd_worker.distributed.checkpoint import folder, models, nesting, rank_extras, schedules
 from evictd_worker.distributed.checkpoint.manifest import Manifest, checksum, frame_key, item_key
+from evictd_worker.distributed.files import EagerFile
 from evictd_worker.distributed.together import decide
 from evictd_worker.ranks import rank_and_world
 from evictd_worker.tables.saving import frames
@@ -32,9 +32,6 @@ from evictd_worker.tables.saving.cautions import warn
 from evictd_worker.tables.saving.pieces import LivePiece
 from evictd_worker.tables.saving.state_dicts import holding
 from evictd_worker.topology import Topology
-
-_COMPARED_BYTES = 16 << 10
-"""Extras up to this size are compared between ranks. A random generator's state is."""
 
 
 def save_checkpoint(
@@ -49,12 +46,14 @@ def save_checkpoint(
     `extra` is saved beside it: optimizers, schedulers, counters. A `topology` places plain `DynamicTBE`s, as the
     agent's does. If it fails, every rank raises, and the checkpoint that was at `path` is still whole.
     """
-    writer = path if isinstance(path, StorageWriter) else FileSystemWriter(path)
+    writer = path if isinstance(path, StorageWriter) else FileSystemWriter(folder.local_path(path))
     what = f"cannot save checkpoint {getattr(writer, 'checkpoint_id', path)}"
     with holding(models.tbes_of(model)), ExitStack() as held:
         save = _Save(writer, held)
-        name = decide(what, lambda: save.collect(model, extra, topology), save.begin)
-        plan = decide(what, lambda: save.plan(name), save.divide)
+        manifest = decide(
+            what, lambda: save.collect(model, {} if extra is None else extra, topology), save.begin
+        )
+        plan = decide(what, lambda: save.plan(manifest), save.divide)
         warn(decide(what, lambda: save.write(plan), save.finish))
 
 
@@ -71,43 +70,51 @@ class _Save:
         self._cautions: list[str] = []
 
     def collect(
-        self, model: torch.nn.Module, extra: Mapping[str, Any] | None, topology: Topology | None
-    ) -> dict[str, int]:
+        self, model: torch.nn.Module, extra: Mapping[str, Any], topology: Topology | None
+    ) -> dict[str, rank_extras.Digest]:
         models.check(model, extra)
-        extras = nesting.state_of(extra or {})
-        self._state = {models.MODEL: models.ordinary_state(model), **extras}
-        self._number_keys = list(nesting.number_keys(extras))
+        self._model_state = models.ordinary_state(model)
+        self._extras = {name: nesting.state_of_extra(name, value) for name, value in extra.items()}
+        self._schedules = {}
+        for path, owner in nesting.statefuls(extra):
+            schedules.take_out(owner, nesting.get(self._extras, path))
+            if schedule := schedules.schedule_of(owner):
+                self._schedules[nesting.key_of(path)] = schedule
+        for path, value in nesting.leaves({models.MODEL: self._model_state, **self._extras}):
+            if type(value) is Tensor and value.layout != torch.strided:
+                raise InputError(
+                    f"{nesting.key_of(path)!r} is sparse, which torch.distributed.checkpoint cannot store"
+                )
         given = topology.placement(self._rank) if topology else None
         for tbe in models.tbes_of(model):
             for number, table in enumerate(tbe._tables.values()):
                 if not ((placement := table.placement or given) and placement.replica):
                     name = f"evictd/{self._rank}/{len(self._planner.pieces)}"
                     self._planner.pieces[name] = tbe._live_piece(number, given)
-        return {
-            nesting.key_of(path): sum_ for path, each in nesting.leaves(extras) if (sum_ := _if_small(each))
-        }
+        compared = extra.items() if rank_and_world()[1] > 1 else ()
+        return {str(name): rank_extras.digest(name, value, self._extras[name]) for name, value in compared}
 
-    def begin(self, extras: list[dict[str, int]]) -> list[str]:
-        kept: dict[str, int] = {}
-        if differing := [
-            key for own in extras for key, sum_ in own.items() if kept.setdefault(key, sum_) != sum_
-        ]:
-            self._cautions.append(
-                f"extra {differing[0]!r} differs between ranks, and only the first rank's is saved; "
-                "give each rank a key of its own for it"
-            )
+    def begin(self, digests: list[dict[str, rank_extras.Digest]]) -> list[Manifest]:
+        separate, self._cautions = rank_extras.compare(digests)
         if self._folder:
             self._held.enter_context(folder.saving(self._folder))
             if folder.has_checkpoint(self._folder) and not getattr(self._writer, "overwrite", True):
                 raise InputError("there is one already, and the writer has overwrite=False")
-        return [uuid.uuid4().hex] * len(extras)
+        return [Manifest(uuid.uuid4().hex, ranks=len(digests), separate_extras=separate)] * len(digests)
 
-    def plan(self, name: str) -> SavePlan:
-        self._planner.manifest = Manifest(name, number_keys=self._number_keys)
+    def plan(self, manifest: Manifest) -> SavePlan:
+        extras = {
+            rank_extras.own_name(name, self._rank * (str(name) in manifest.separate_extras)): state
+            for name, state in self._extras.items()
+        }
+        state = {models.MODEL: self._model_state, **extras}
+        manifest.number_keys, manifest.schedules = list(nesting.number_keys(state)), self._schedules
+        self._planner.manifest = manifest
         if self._folder:
             self._writer = copy.copy(self._writer)
-        self._writer.reset(self._folder and self._folder / folder.subfolder(name))
-        self._planner.set_up_planner(self._state, self._writer.storage_meta(), self._rank == 0)
+            self._writer.fs = _EagerFileSystem()  # type: ignore[attr-defined]
+        self._writer.reset(self._folder and self._folder / folder.subfolder(manifest.save))
+        self._planner.set_up_planner(state, self._writer.storage_meta(), self._rank == 0)
         takes_rank = "kwargs" in inspect.signature(self._writer.set_up_storage_writer).parameters
         self._writer.set_up_storage_writer(self._rank == 0, **({"rank": self._rank} if takes_rank else {}))
         return self._writer.prepare_local_plan(self._planner.create_local_plan())
@@ -122,8 +129,8 @@ class _Save:
         return results, self._planner.manifest
 
     def finish(self, written: list[tuple[list[WriteResult], Manifest]]) -> list[list[str]]:
-        manifest, results = Manifest(self._planner.manifest.save), [each for each, _ in written]
-        for _, own in written:
+        manifest, results = written[0][1], [each for each, _ in written]
+        for _, own in written[1:]:
             manifest.merge(own)
         manifest.add_to(self._metadata)
         if self._folder:
@@ -131,6 +138,10 @@ class _Save:
             for place in places:
                 place.relative_path = f"{folder.subfolder(manifest.save)}/{place.relative_path}"
             if not all((self._folder / name).exists() for name in {place.relative_path for place in places}):
+                if folder.has_checkpoint(self._folder):
+                    raise InputError(
+                        "the ranks do not all see this folder, so its checkpoint was left as it is"
+                    )
                 self._cautions.append(
                     f"ranks do not share {self._folder}; it loads only once all their files are in it"
                 )
@@ -140,11 +151,9 @@ class _Save:
         return [self._cautions] * len(written)
 
 
-def _if_small(value: object) -> int | None:
-    if not isinstance(value, Tensor):
-        return checksum(pickle.dumps(value))
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    return checksum(value) if is_plain and value.nbytes <= _COMPARED_BYTES else None
+class _EagerFileSystem(FileSystem):
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
+        return EagerFile(Path(path))  # A writer only writes, and all its files are new.
 
 
 class _Planner(DefaultSavePlanner):

@@ -1,7 +1,7 @@
 """A checkpoint in storage. Each rank reads it by itself, an item or a part of one at a time."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from evictd_worker.distributed.files import OpenFile
 from evictd_worker.tables.saving import frames
 from evictd_worker.tables.saving.frames import Bytes, Tensors
 from evictd_worker.tables.saving.pieces import Label, Piece, StoredTensor
+from evictd_worker.tables.saving.reading_ahead import Memories
 
 
 @contextmanager
@@ -115,8 +116,11 @@ class Stored:
 
     def _chunks(self, piece: str, label: Label) -> Iterator[Tensors]:
         assert self.manifest is not None
+        memories = Memories()
         for key in (frame_key(piece, chunk) for chunk in range(label.chunks)):
-            facts, chunk = frames.unpack(self._bytes(MetadataIndex(key)), f"table {label.table!r}")
+            facts, chunk = frames.unpack(
+                self._bytes(MetadataIndex(key), memories.next), f"table {label.table!r}"
+            )
             if facts != {"save": self.manifest.save, "key": key}:
                 raise InputError(f"table {label.table!r} is damaged: it has rows from another place or save")
             yield chunk
@@ -138,9 +142,9 @@ class Stored:
             return None
         return Extent(self._open(Path(self._reader.path) / place.relative_path), place.offset, place.length)
 
-    def _bytes(self, index: MetadataIndex) -> Bytes:
+    def _bytes(self, index: MetadataIndex, allocate: Callable[[int], Bytes] = frames.new_bytes) -> Bytes:
         if extent := self._extent(index):
-            return extent.read(0, extent.length)
+            return extent.read(0, extent.length, allocate)
         nowhere = torch.Size([0])
         planner = _OneItem()
         self._read(

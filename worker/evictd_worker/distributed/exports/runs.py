@@ -20,6 +20,7 @@ from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from evictd_core.errors import InputError
+from evictd_worker.distributed.files import EagerFile
 from evictd_worker.tables.saving import frames
 from evictd_worker.tables.saving.frames import Bytes
 
@@ -39,7 +40,7 @@ Span = Sequence[int]
 class Writer:
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, 0
-        self._file = path.open("xb")
+        self._file = EagerFile(path)
 
     def write(self, runs: Iterable[tuple[Tensor, Tensor | None]]) -> Span:
         """Each run is given as its IDs and weights."""
@@ -50,11 +51,9 @@ class Writer:
                 values = frames.bytes_of(weights)
                 form = [str(weights.dtype).removeprefix("torch."), weights.shape[1]]
                 facts["weights"] = [*form, xxh3_64_intdigest(values.data)]
-            size = self._file.write(frames.pack(facts, {"ids": ids}).data) + self._file.write(values.data)
-            if size > RUN_BYTES // 8 and hasattr(os, "posix_fadvise"):
-                # The disk starts on it now, rather than at the sync.
-                os.posix_fadvise(self._file.fileno(), self.size, size, os.POSIX_FADV_DONTNEED)
-            self.size += size
+            self.size += self._file.write(frames.pack(facts, {"ids": ids}).data) + self._file.write(
+                values.data
+            )
         return start, self.size
 
     def sync(self) -> None:

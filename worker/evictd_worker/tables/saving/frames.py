@@ -38,12 +38,12 @@ _CHECKED_FROM = 16
 _ALIGNMENT = 64
 
 
-def _new_bytes(size: int) -> Bytes:
+def new_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
 
 def pack(
-    facts: Mapping[str, Any], tensors: Mapping[str, Tensor], allocate: Callable[[int], Bytes] = _new_bytes
+    facts: Mapping[str, Any], tensors: Mapping[str, Tensor], allocate: Callable[[int], Bytes] = new_bytes
 ) -> Bytes:
     """A frame, in the memory that `allocate` gives. The tensors may be views with gaps."""
     forms = {key: [str(each.dtype).removeprefix("torch."), *each.shape] for key, each in tensors.items()}
@@ -92,7 +92,7 @@ def unpack(frame: Bytes, what: str) -> tuple[dict[str, Any], Tensors]:
 def bytes_of(tensor: Tensor) -> Bytes:
     """Any tensor's values, with no copy if it is contiguous and in host memory."""
     if not tensor.numel():
-        return _new_bytes(0)
+        return new_bytes(0)
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
 

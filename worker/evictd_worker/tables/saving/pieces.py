@@ -67,7 +67,10 @@ class Label:
 class Piece(NamedTuple):
     label: Label
     chunks: Callable[[], Iterator[Tensors]]
-    """Each has "ids" and "weights", and whichever other keys were stored. Damage raises, at the latest at the end."""
+    """Each has "ids" and "weights", and whichever other keys were stored. It holds until the next is asked for.
+
+    Damage raises, at the latest at the end.
+    """
     origin: str = ""
     """The module that it was saved from."""
 

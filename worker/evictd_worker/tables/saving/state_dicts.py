@@ -1,6 +1,7 @@
 """Rows in `state_dict()` and `load_state_dict()`, for other people's checkpoint code."""
 
 import inspect
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
@@ -18,12 +20,13 @@ from evictd_worker.tables.saving.cautions import warn
 from evictd_worker.tables.saving.copies import Copies
 from evictd_worker.tables.saving.loading import Load
 from evictd_worker.tables.saving.matching import Matching, Mismatches
-from evictd_worker.tables.saving.pieces import Contents, LivePiece, Piece
+from evictd_worker.tables.saving.pieces import Contents, LivePiece, Piece, StoredTensor
 
 LOADED = object()
 """What a parent that has seen to a TBE's rows puts under the TBE's key."""
 
 _left_out: ContextVar[Collection[nn.Module]] = ContextVar("left_out", default=())
+_makers = WeakIdKeyDictionary()
 
 
 class _Slot(nn.Module):
@@ -110,7 +113,8 @@ class HoldsRows(nn.Module):
             with self._access():
                 pieces = [self._live_piece(number) for number in range(len(self._tables))]
                 bundle = bundles.pack(pieces, self._stored_facts(), self._state_dicts.allocate)
-            destination[prefix + self._rows_key()] = torch.from_numpy(bundle)
+            tensor = destination[prefix + self._rows_key()] = torch.from_numpy(bundle)
+            _makers[tensor] = weakref.ref(self)
 
     def _load_from_state_dict(
         self,
@@ -161,6 +165,15 @@ def holding(tbes: Iterable[HoldsRows]) -> Iterator[None]:
         yield
 
 
+def maker_of(value: object) -> HoldsRows | None:
+    """The TBE that put this very tensor into a state dict, if one did."""
+    return _makers[value]() if isinstance(value, Tensor) and value in _makers else None
+
+
+def load_bundle(tbe: HoldsRows, bundle: StoredTensor, *, only_check: bool = False) -> None:
+    _load([tbe], tbe._tables, {tbe._rows_key(): bundle}, strict=True, only_check=only_check)
+
+
 def load_tables(
     tbes: Sequence[HoldsRows],
     known: Collection[str],
@@ -173,12 +186,25 @@ def load_tables(
 
     `known` also has the tables that other ranks hold. Under `strict` a mismatch raises, and nothing is changed.
     """
-    strict = strict and _caller_is_strict()
     tensors = {
         key.removeprefix(prefix): value
         for key, value in state_dict.items()
         if key.startswith(prefix) and type(value) in (Tensor, nn.Parameter)
     }
+    taken, mismatches = _load(tbes, known, tensors, strict=strict and _caller_is_strict())
+    for reported, names in zip(report, mismatches, strict=True):
+        reported.extend(prefix + name for name in names)
+    return {prefix + key for key in taken}
+
+
+def _load(
+    tbes: Sequence[HoldsRows],
+    known: Collection[str],
+    tensors: Mapping[str, StoredTensor],
+    *,
+    strict: bool,
+    only_check: bool = False,
+) -> tuple[set[str], Mismatches]:
     # Format 1 does not say which shard it is. It loads only on the rank that its keys name, if they name one.
     old, old_keys = version1.find(
         {key: tensors[key] for key in version1.of_rank(tensors, rank_and_world()[0])}
@@ -202,6 +228,10 @@ def load_tables(
             raise InputError(
                 f"dynamic table {left_over[0]!r} has no home here; pass strict=False to leave it out"
             )
+        if only_check:
+            for each in plan.loads:
+                each.verify()
+            return taken, Mismatches(plan.missing, left_over)
         warn([*cautions, *(caution for table in plan.loads for caution in table.cautions)])
         Load(plan.loads).run()
         is_a_copy = len(found) == 1 and not (cautions or plan.missing or left_over)
@@ -209,9 +239,7 @@ def load_tables(
         for tbe in tbes if plan.loads else ():
             tbe._rows_loaded(next(iter(found.values())).facts if is_a_copy else None)
     missing = plan.missing if taken or plan.loads else [tbe._rows_key() for tbe in tbes]
-    report.missing_keys.extend(prefix + name for name in missing)
-    report.unexpected_keys.extend(prefix + name for name in left_over)
-    return {prefix + key for key in taken | plan.static_keys}
+    return taken | plan.static_keys, Mismatches(missing, left_over)
 
 
 def _for_shard(pieces: list[Piece], table: Table, place: Placement, cautions: list[str]) -> list[Piece]:
