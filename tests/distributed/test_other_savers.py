@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from evictd_core.errors import InputError
 from evictd_worker import Topology
 from evictd_worker.distributed import DynamicLoadPlanner, load_checkpoint, save_checkpoint
+from evictd_worker.torchrec import dynamic_stores
 from tests.distributed import models
 from tests.distributed.ranks import Job
 from tests.distributed.small import Small, batch, contents, replicated, trained
@@ -193,6 +194,8 @@ def save_sharded(kind, path):
     loaded = models.sharded(kind, static=["tag"], optimizer="adagrad")
     dcp.load(state := loaded.state_dict(), checkpoint_id=path, planner=DynamicLoadPlanner())
     assert not any(loaded.load_state_dict(state))
+    (store,) = dynamic_stores(model)
+    assert store.copy_bytes() == 0 < store.copied_bytes()
     assert by_id([own_rows(loaded)]) == by_id([own_rows(model)])
     return own_rows(model)
 

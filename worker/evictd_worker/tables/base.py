@@ -16,9 +16,9 @@ from evictd_worker.tables.guard import Guard
 from evictd_worker.tables.inputs import Input, Request, Router, describe, forms
 from evictd_worker.tables.lookup.bags import sort_by_table
 from evictd_worker.tables.lookup.outputs import make_outputs
-from evictd_worker.tables.saving.copies import Copies
 from evictd_worker.tables.saving.pieces import Contents
 from evictd_worker.tables.saving.state_dicts import HoldsRows
+from evictd_worker.tables.saving.tally import Tally
 from evictd_worker.tables.storage import RowStore
 from evictd_worker.tables.tracing import REFUSAL, untraced
 
@@ -44,7 +44,7 @@ class TableGroup(HoldsRows):
     def _make_what_is_not_pickled(self) -> None:
         self._router = Router(self.name, self._tables.values())
         self._numbers = {name: number for number, name in enumerate(self._tables)}
-        self._guard, self._state_dicts = Guard(self.name), Copies()
+        self._guard, self._state_dicts = Guard(self.name), Tally()
 
     @property
     def tables(self) -> Mapping[str, Table]:

@@ -1,7 +1,7 @@
 """The files of one full copy or delta.
 
 RANK.rows   runs: for each part of a table on that rank, the evicted IDs and then the rows
-index       a frame that says where each of those *pieces* is
+index       a frame that says where each of those *sections* is
 """
 
 import os
@@ -20,7 +20,7 @@ _INDEX = "index"
 
 
 @dataclass(frozen=True)
-class Piece:
+class Section:
     table: str
     shard: int
     shards: int
@@ -40,7 +40,7 @@ class Piece:
 class Index:
     sizes: Mapping[str, int]
     """Of each file of rows."""
-    pieces: Sequence[Piece]
+    sections: Sequence[Section]
 
 
 def write_index(export: Path, index: Index) -> None:
@@ -53,7 +53,7 @@ def read_index(export: Path) -> Index:
     for name, size in facts["sizes"].items():
         if (found := (export / name).stat().st_size) != size:
             raise InputError(f"{export / name} is damaged: it has {found} bytes, not {size}")
-    return Index(facts["sizes"], [Piece(**piece) for piece in facts["pieces"]])
+    return Index(facts["sizes"], [Section(**section) for section in facts["sections"]])
 
 
 def size_of(export: Path) -> int:

@@ -1,4 +1,4 @@
-"""From the pieces of a full copy or delta to changes in a server's tables, whatever the two shardings."""
+"""From the sections of a full copy or delta to changes in a server's tables, whatever the two shardings."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from evictd_core.errors import InputError
 from evictd_core.tables import Placement
 from evictd_worker.distributed.exports import contents, runs
 from evictd_worker.distributed.exports.columns import columns_of, shared_columns
-from evictd_worker.distributed.exports.contents import Piece
+from evictd_worker.distributed.exports.contents import Section
 from evictd_worker.distributed.exports.runs import Span, Weights, runs_in
 from evictd_worker.row_shards import row_shard
 from evictd_worker.tables import ServingTBE, Table
@@ -27,14 +27,14 @@ from evictd_worker.tables.storage import ABSENT, Chunk, RowStore
 
 @dataclass(frozen=True)
 class Target:
-    """A table that takes some of a piece."""
+    """A table that takes some of a section."""
 
     tbe: ServingTBE
     table: int
     placement: Placement | None
     """None if it takes every row."""
     columns: list[tuple[slice, slice]] | None
-    """Which of the table's are which of the piece's. None if they are the same."""
+    """Which of the table's are which of the section's. None if they are the same."""
     first: bool
     """Whether this is the first block of its row shard that the table takes."""
 
@@ -68,7 +68,7 @@ class Edit(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """A piece's evicted IDs, or its rows."""
+    """A section's evicted IDs, or its rows."""
 
     path: Path
     span: Span
@@ -87,9 +87,9 @@ class Source:
     """What some TBEs need of one full copy or delta. Making it checks that their tables are there."""
 
     def __init__(self, export: Path, tbes: Sequence[ServingTBE]) -> None:
-        pieces, by_table = contents.read_index(export).pieces, dict[str, list[int]]()
-        for place, piece in enumerate(pieces):
-            by_table.setdefault(piece.table, []).append(place)
+        sections, by_table = contents.read_index(export).sections, dict[str, list[int]]()
+        for place, section in enumerate(sections):
+            by_table.setdefault(section.table, []).append(place)
         targets: dict[int, list[Target]] = {}
         for tbe in tbes:
             for number, table in enumerate(tbe.tables.values()):
@@ -97,14 +97,14 @@ class Source:
                     raise InputError(
                         f"{export} has no table {table.name!r}; it has {sorted(by_table)!r:.300}"
                     )
-                own = {place: pieces[place] for place in by_table[table.name]}
+                own = {place: sections[place] for place in by_table[table.name]}
                 _check_columns(export, table, list(own.values()))
                 for place, target in _targets(tbe, number, table, own):
                     targets.setdefault(place, []).append(target)
         # An ID may have moved from one shard to another, so all that went comes first.
-        needed = [(pieces[place], targets[place]) for place in sorted(targets)]
-        self._stretches = [_Stretch(export / piece.file, piece.evicted, own) for piece, own in needed]
-        self._stretches += [_Stretch(export / piece.file, piece.rows, own) for piece, own in needed]
+        needed = [(sections[place], targets[place]) for place in sorted(targets)]
+        self._stretches = [_Stretch(export / section.file, section.evicted, own) for section, own in needed]
+        self._stretches += [_Stretch(export / section.file, section.rows, own) for section, own in needed]
         self.nbytes = sum(stretch.nbytes for stretch in self._stretches)
 
     def verify(self) -> None:
@@ -165,8 +165,13 @@ def _read(targets: Sequence[Target], ids: Tensor, read_weights: Callable[[], Ten
     return edits
 
 
-def _check_columns(export: Path, table: Table, pieces: Sequence[Piece]) -> None:
-    stored = {column for piece in pieces if piece.shard == pieces[0].shard for column in piece.column_list()}
+def _check_columns(export: Path, table: Table, sections: Sequence[Section]) -> None:
+    stored = {
+        column
+        for section in sections
+        if section.shard == sections[0].shard
+        for column in section.column_list()
+    }
     if not stored.issuperset(columns_of(table)) or (table.columns is None and len(stored) != table.dim):
         wanted = f"dim {table.dim}" if table.columns is None else f"columns {list(table.columns)!r:.80}"
         raise InputError(
@@ -176,15 +181,15 @@ def _check_columns(export: Path, table: Table, pieces: Sequence[Piece]) -> None:
 
 
 def _targets(
-    tbe: ServingTBE, number: int, table: Table, pieces: dict[int, Piece]
+    tbe: ServingTBE, number: int, table: Table, sections: dict[int, Section]
 ) -> Iterator[tuple[int, Target]]:
     own, columns, begun = table.placement or Placement(), list(columns_of(table)), set()
-    for place, piece in pieces.items():
-        if piece.routed and (piece.shard - own.shard) % gcd(piece.shards, own.shards):
+    for place, section in sections.items():
+        if section.routed and (section.shard - own.shard) % gcd(section.shards, own.shards):
             continue
-        stored = piece.column_list()
+        stored = section.column_list()
         shared = None if stored == columns else shared_columns(columns, stored)
         if shared != []:
-            takes_all = own.shards == 1 or (piece.routed and piece.shards % own.shards == 0)
-            yield place, Target(tbe, number, None if takes_all else own, shared, piece.shard not in begun)
-            begun.add(piece.shard)
+            takes_all = own.shards == 1 or (section.routed and section.shards % own.shards == 0)
+            yield place, Target(tbe, number, None if takes_all else own, shared, section.shard not in begun)
+            begun.add(section.shard)

@@ -12,8 +12,8 @@ from evictd_core.errors import InputError
 from evictd_worker.distributed.exports import contents, listing
 from evictd_worker.distributed.exports.listing import Entry, Listing
 
-_PIECE_BYTES = 256
-"""About what a piece takes besides its rows."""
+_SECTION_BYTES = 256
+"""About what a section takes besides its rows."""
 
 
 class Part(NamedTuple):
@@ -53,7 +53,7 @@ def plan(folder: Path, by_rank: Sequence[Sequence[Part]], *, full: bool) -> Plan
         number = earlier.entries[-1].number + 1 if earlier else 0
     except InputError:  # A full copy mends it.
         earlier, number = None, listing.next_number(folder)
-    overhead = _PIECE_BYTES * len(parts)
+    overhead = _SECTION_BYTES * len(parts)
     whole = sum(part.rows * part.row_bytes for part in parts)
     changes = sum(part.changed * part.row_bytes + 8 * part.evicted for part in parts)
     copy = Entry(number, uuid.uuid4().hex, None, whole + overhead)

@@ -107,7 +107,7 @@ class _Save:
                 path.unlink()
             sizes = {name: size for written in by_rank for name, size in written.sizes.items()}
             contents.write_index(
-                export, Index(sizes, [piece for written in by_rank for piece in written.pieces])
+                export, Index(sizes, [section for written in by_rank for section in written.sections])
             )
             files.sync(export)
             routed = entry.routed and not any(written.suspects for written in by_rank)

@@ -13,7 +13,7 @@ from torch import Tensor
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
 from evictd_worker.distributed.exports.columns import columns_of, runs_of
-from evictd_worker.distributed.exports.contents import Piece
+from evictd_worker.distributed.exports.contents import Section
 from evictd_worker.distributed.exports.listing import Entry
 from evictd_worker.distributed.exports.planning import Part
 from evictd_worker.distributed.exports.runs import RUN_BYTES, Span, Writer, runs_in
@@ -42,7 +42,7 @@ class Written:
     """Of one full copy or delta."""
 
     sizes: dict[str, int] = field(default_factory=dict)
-    pieces: list[Piece] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
     suspects: list[Suspects] = field(default_factory=list)
     rows: int = 0
     evicted: int = 0
@@ -80,8 +80,8 @@ class Output:
             span = first_suspect, self._suspects.size
             written.suspects.append(Suspects(table.name, placement.shard, self._suspects.path.name, span))
         columns, file = runs_of(columns_of(table)), self._rows.path.name
-        written.pieces.append(
-            Piece(table.name, placement.shard, placement.shards, columns, routed, file, evicted, rows)
+        written.sections.append(
+            Section(table.name, placement.shard, placement.shards, columns, routed, file, evicted, rows)
         )
         if placement.block == 0:
             written.rows += len(changes.rows) if changes else int(store.counts[number])

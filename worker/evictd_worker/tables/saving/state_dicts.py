@@ -17,10 +17,10 @@ from evictd_worker.ranks import rank_and_world
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.saving import bundles, matching, version1
 from evictd_worker.tables.saving.cautions import warn
-from evictd_worker.tables.saving.copies import Copies
 from evictd_worker.tables.saving.loading import Load
 from evictd_worker.tables.saving.matching import Matching, Mismatches
 from evictd_worker.tables.saving.pieces import Contents, LivePiece, Piece, StoredTensor
+from evictd_worker.tables.saving.tally import Tally
 
 LOADED = object()
 """What a parent that has seen to a TBE's rows puts under the TBE's key."""
@@ -46,7 +46,7 @@ class HoldsRows(nn.Module):
     """A module whose tables are in its state dict, as one bundle."""
 
     _tables: dict[str, Table]
-    _state_dicts: Copies
+    _state_dicts: Tally
 
     def _contents(self) -> Contents:
         raise NotImplementedError

@@ -7,7 +7,7 @@ import numpy as np
 from evictd_worker.tables.saving.frames import Bytes
 
 
-class Copies:
+class Tally:
     """Its figures may be read from any thread, and never wait."""
 
     def __init__(self) -> None:
