@@ -257,7 +257,7 @@ def test_a_disk_that_fails_after_the_check_stops_lookups_until_a_load_succeeds(t
     during_first_call(monkeypatch, serving._store, "append_ids", fail)
     with pytest.raises(OSError, match="Input/output"):
         load_export(serving, tmp_path)
-    with pytest.raises(RuntimeError, match="holds part of an export"):
+    with pytest.raises(RuntimeError, match="has no whole export"):
         look(serving, 1)
     assert load_export(serving, tmp_path).full
     assert rows(serving) == rows(tbe)

@@ -15,9 +15,13 @@ class Guard:
         self._tbe = tbe
         self.lock, self._process = threading.RLock(), os.getpid()
 
+    @property
+    def is_inherited(self) -> bool:
+        return self._process != os.getpid()
+
     @contextmanager
     def hold(self, has_rows: Callable[[], object]) -> Iterator[None]:
-        if self._process != os.getpid():
+        if self.is_inherited:
             self._arrive_in_child(has_rows)
         deferral = Deferral()
         try:

@@ -1,6 +1,7 @@
 """The read-only copy of a TBE that follows its exports."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from evictd_core.tables import Placement
 from evictd_worker.tables.base import TableGroup
 from evictd_worker.tables.config import DTYPES, Table, check_choice
 from evictd_worker.tables.frozen import FrozenTBE
+from evictd_worker.tables.guard import Guard
 from evictd_worker.tables.inputs import Request
 from evictd_worker.tables.lookup.bags import sort_by_table
 from evictd_worker.tables.lookup.outputs import make_outputs
@@ -113,8 +115,24 @@ class ServingTBE(TableGroup):
     def _check_whole(self) -> None:
         if self._torn:
             raise RuntimeError(
-                f"TBE {self.name!r} holds part of an export, since loading it failed halfway; load a full one"
+                f"TBE {self.name!r} has no whole export, since loading one failed halfway, or since this process is a "
+                "fork, which does not inherit rows; load a full one"
             )
+
+    def _access(self) -> AbstractContextManager[object]:
+        self._notice_a_fork()
+        return super()._access()
+
+    def _notice_a_fork(self) -> None:
+        if self._guard.is_inherited:
+            if self._store.counts.any():
+                self._begin_change()
+                self._applied = {}
+            self._store, self._guard = self._new_store(), Guard(self.name)
+
+    def counts(self) -> dict[str, int]:
+        self._notice_a_fork()
+        return super().counts()
 
     def _begin_change(self) -> None:
         """Until `_end_change`, the rows are those of no export. Hold the guard from one to the other."""

@@ -10,6 +10,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
 from evictd_core.errors import InputError
 from evictd_worker.tables import DynamicTBE
+from evictd_worker.tables.frozen import FrozenTBE
 from evictd_worker.tables.inputs import forms
 from evictd_worker.tables.native.jit import Ints
 from evictd_worker.tables.saving.static_tables import hand_down
@@ -26,6 +27,10 @@ class KeyedTBE(torch.nn.Module):
 
     def __init__(self, tbe: DynamicTBE, *, pooled: bool = True, is_weighted: bool = False) -> None:
         super().__init__()
+        if isinstance(tbe, FrozenTBE):
+            raise InputError(
+                "a frozen copy needs no KeyedTBE; call jagged(batch.values(), batch.offsets(), features=batch.keys())"
+            )
         self.tbe = tbe
         self._pooled = pooled
         self._is_weighted = is_weighted

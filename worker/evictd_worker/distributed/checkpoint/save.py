@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 
 from evictd_core.errors import InputError
+from evictd_worker.distributed import replica_sizes
 from evictd_worker.distributed.checkpoint import folder, models, nesting, rank_extras, schedules
 from evictd_worker.distributed.checkpoint.manifest import Manifest, checksum, frame_key, item_key
 from evictd_worker.distributed.files import EagerFile
@@ -32,6 +33,8 @@ from evictd_worker.tables.saving.cautions import warn
 from evictd_worker.tables.saving.pieces import LivePiece
 from evictd_worker.tables.saving.state_dicts import holding
 from evictd_worker.topology import Topology
+
+_Summary = tuple[dict[str, rank_extras.Digest], replica_sizes.Sizes]
 
 
 def save_checkpoint(
@@ -71,7 +74,7 @@ class _Save:
 
     def collect(
         self, model: torch.nn.Module, extra: Mapping[str, Any], topology: Topology | None
-    ) -> dict[str, rank_extras.Digest]:
+    ) -> _Summary:
         models.check(model, extra)
         self._model_state = models.ordinary_state(model)
         self._extras = {name: nesting.state_of_extra(name, value) for name, value in extra.items()}
@@ -92,10 +95,13 @@ class _Save:
                     name = f"evictd/{self._rank}/{len(self._planner.pieces)}"
                     self._planner.pieces[name] = tbe._live_piece(number, given)
         compared = extra.items() if rank_and_world()[1] > 1 else ()
-        return {str(name): rank_extras.digest(name, value, self._extras[name]) for name, value in compared}
+        digests = {str(name): rank_extras.digest(name, value, self._extras[name]) for name, value in compared}
+        return digests, replica_sizes.sizes_in(models.tbes_of(model), given)
 
-    def begin(self, digests: list[dict[str, rank_extras.Digest]]) -> list[Manifest]:
+    def begin(self, summaries: list[_Summary]) -> list[Manifest]:
+        digests, sizes = zip(*summaries, strict=True)
         separate, self._cautions = rank_extras.compare(digests)
+        self._cautions += filter(None, [replica_sizes.disagreement(sizes)])
         if self._folder:
             self._held.enter_context(folder.saving(self._folder))
             if folder.has_checkpoint(self._folder) and not getattr(self._writer, "overwrite", True):

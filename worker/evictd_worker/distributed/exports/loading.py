@@ -1,7 +1,9 @@
 """The server's end. All that it needs is checked first, and then applied one export at a time."""
 
 import os
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -24,6 +26,14 @@ SMALL_BYTES = 32 << 20
 _Positions = dict[ServingTBE, str | None]
 
 
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.held_still: Counter[ServingTBE] = Counter()
+
+
+_this_thread = _ThisThread()
+
+
 class NoExportError(InputError, FileNotFoundError):
     """The folder has none yet."""
 
@@ -43,6 +53,12 @@ def load_export(
     A damaged export raises `InputError` and changes nothing. A folder without one raises `FileNotFoundError`.
     """
     folder, tbes, done = Path(folder), _serving_tbes(module), ExportReport(0)
+    if _this_thread.held_still.keys() & tbes:
+        raise InputError(
+            "load_export cannot run inside between_exports; under asyncio, do not await in that block"
+        )
+    for tbe in tbes:
+        tbe._notice_a_fork()
     while True:
         # In this order, a position is never newer than the listing.
         positions = {tbe: tbe._position for tbe in tbes}
@@ -68,12 +84,17 @@ def load_export(
 
 @contextmanager
 def between_exports(module: torch.nn.Module) -> Iterator[None]:
-    """Within it, all the module's `ServingTBE`s stay at one export. One thread at a time is let in.
+    """Within it, all the module's `ServingTBE`s stay at one export. Other threads' lookups wait until it ends.
 
     Give it the same module as `load_export`.
     """
-    with holding(_serving_tbes(module)):
-        yield
+    tbes = Counter(_serving_tbes(module))
+    with holding(tbes):
+        _this_thread.held_still += tbes
+        try:
+            yield
+        finally:
+            _this_thread.held_still -= tbes
 
 
 def _serving_tbes(module: torch.nn.Module) -> list[ServingTBE]:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from evictd_core.errors import InputError
 from evictd_core.tables import Placement
-from evictd_worker.distributed import files
+from evictd_worker.distributed import files, replica_sizes
 from evictd_worker.distributed.exports import contents, listing, planning
 from evictd_worker.distributed.exports.contents import Index
 from evictd_worker.distributed.exports.listing import Entry, ExportReport
@@ -39,13 +40,17 @@ def save_export(
     what = f"export to {folder}"
     with ExitStack() as cleanup:
         save = _Save(Path(folder), cleanup)
-        entries = decide(
-            what, lambda: save.describe(model, topology), lambda parts: save.plan(parts, full=full)
-        )
+        entries = decide(what, lambda: save.describe(model, topology, full=full), save.plan)
         suspects = decide(what, lambda: save.write(entries), save.collect)
         report = decide(what, lambda: save.check_suspects(entries[-1], suspects), save.publish)
         save.confirm(entries[0].id)
     return report
+
+
+class _Description(NamedTuple):
+    parts: list[Part]
+    replicas: replica_sizes.Sizes
+    wants_full: bool
 
 
 class _Save:
@@ -56,7 +61,7 @@ class _Save:
         self._rank, self._world = rank_and_world()
         self._shares: list[Share] = []
 
-    def describe(self, model: torch.nn.Module, topology: Topology | None) -> list[Part]:
+    def describe(self, model: torch.nn.Module, topology: Topology | None, *, full: bool) -> _Description:
         if not isinstance(model, torch.nn.Module):
             raise InputError(f"the model must be an nn.Module, not a {type(model).__name__}")
         default = (
@@ -67,9 +72,13 @@ class _Save:
                 placed = enumerate(table.placement or default for table in tbe.tables.values())
                 if own := {number: placement for number, placement in placed if placement.replica == 0}:
                     self._shares.append(Share(tbe, own, os.path.realpath(self._folder)))
-        return [part for share in self._shares for part in share.describe(declared=topology is not None)]
+        parts = [part for share in self._shares for part in share.describe(declared=topology is not None)]
+        return _Description(parts, replica_sizes.sizes_in(model.modules(), default), full)
 
-    def plan(self, parts: list[list[Part]], *, full: bool) -> list[list[Entry]]:
+    def plan(self, by_rank: list[_Description]) -> list[list[Entry]]:
+        parts, sizes, full = zip(*by_rank, strict=True)
+        if problem := replica_sizes.disagreement(sizes):
+            raise InputError(problem)
         if not self._folder.is_dir():
             self._folder.mkdir(parents=True, exist_ok=True)
             files.sync(self._folder.parent)
@@ -77,12 +86,16 @@ class _Save:
             raise OSError(errno.EBUSY, "another job is writing to this folder")
         listing.tidy(self._folder)
         self._cleanup.callback(listing.tidy, self._folder)
-        self._plan = planning.plan(self._folder, parts, full=full)
+        self._plan = planning.plan(self._folder, parts, full=any(full))
         for entry in self._plan.entries:
             (self._folder / entry.name).mkdir()
         return [self._plan.entries] * self._world
 
     def write(self, entries: Sequence[Entry]) -> list[Written]:
+        if not (self._folder / entries[0].name).is_dir():
+            raise InputError(
+                f"rank {self._rank} does not see what rank 0 writes there; all ranks need one folder"
+            )
         if not self._shares:
             return [Written() for _ in entries]
         with ExitStack() as opened:

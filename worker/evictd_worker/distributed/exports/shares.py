@@ -52,8 +52,6 @@ class Output:
     """One rank's files in one full copy or delta."""
 
     def __init__(self, folder: Path, entry: Entry, rank: int, opened: ExitStack) -> None:
-        if not (folder / entry.name).is_dir():
-            raise InputError(f"rank {rank} does not see what rank 0 writes there; all ranks need one folder")
         self.entry, self._written, self._opened = entry, Written(), opened
         self._rows = opened.enter_context(Writer(folder / entry.name / f"{rank}.rows"))
         self._suspects: Writer | None = None
