@@ -216,7 +216,15 @@ class Floor:
     def rank_received(self, rank, response):
         if response.HasField("grant"):
             for name, part in self._parts_in_flight.pop(id(response)).items():
-                self._shards[rank, name].told_part = part
+                shard = self._shards[rank, name]
+                shard.told_part = part
+                if shard.parts:  # other ranks' reports may have lowered it since this one's last
+                    shard.parts[-1] = shard.parts[-1][0], min(shard.parts[-1][1], part)
+            if rank.host.room < 0 and response.grant.allowance_bytes <= rank.charged:
+                # A host that is short takes back the room that was made, as it stops all growth.
+                for other in rank.team.ranks:
+                    for spec in other.specs:
+                        self._shards[other, spec.name].unfilled = 0
             (self._halted.add if getattr(response.grant, "halt", "") else self._halted.discard)(rank)
 
     def _parts(self, link):

@@ -26,7 +26,16 @@ def test_the_promises_hold_through_every_fault(first):
     assert seen["checks at the ceiling itself"] > 0.75 * seen["checks"]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(333, id="a copy that has just trimmed is told to give way")])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(333, id="a copy that has just trimmed is told to give way"),
+        pytest.param(453, id="an eviction from before the first grant is reported after it"),
+        pytest.param(745, id="a rank comes empty to a ceiling that fixed bytes have filled"),
+        pytest.param(926, id="one copy is told of a larger part and the other is not"),
+        pytest.param(2548, id="a worker that may not evict is over its part"),
+    ],
+)
 def test_seeds_with_rare_races(seed):
     assert simulate(seed)["checks"]
 

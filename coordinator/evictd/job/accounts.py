@@ -87,8 +87,9 @@ class Account:
             by_itself = any(eviction.command_id == 0 for eviction in evictions)
             began_recycling, self.recycling = by_itself and not self.recycling, by_itself
             if by_itself and is_current and self.granted is not None and not (self.firm and self._binding):
-                # The worker keeps the room that it frees, even if it had been told to shrink.
-                self.granted = max(self.granted, allowance)
+                # The worker keeps the room that it frees, even if it had been told to shrink. What it merely holds
+                # is no allowance: sent back as one, it could be filled again after a command.
+                self.granted = max(self.granted, allowance if allowance > held else 0)
         if self.recycling and self.room > held:
             self.recycling = False  # it has far more room than it can have made
         confirmed = max(allowance, held, self.granted or 0)

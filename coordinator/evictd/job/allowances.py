@@ -142,6 +142,7 @@ class Allowances:
                 halts[account] = ""  # its room comes back with the copies' memory, so it need not make any
         rebalancing = Rebalancing(
             host_rooms,
+            halts,
             self._parts,
             now,
             pool=pool,
@@ -155,5 +156,5 @@ class Allowances:
             self._scarce_until = now + SCARCE_FOR
         elif rebalancing.is_roomy:
             self._scarce_until = now
-        rebalancing.answer(halts, scarce=now < self._scarce_until)
+        rebalancing.answer(scarce=now < self._scarce_until)
         self._waiting = rebalancing.is_unfinished

@@ -77,6 +77,14 @@ class Budget:
                 self._journal.warn("tables_at_floor", tables=new[:20], cause=floor.value)
         self.exhausted, self.at_floor = exhausted, at_floor
 
+    def bytes_beyond_shares(self) -> int:
+        """What tables with too many fixed bytes may hold over their shares, which the others cannot have."""
+        if not (cramped := [name for name, why in self.at_floor.items() if why is Floor.FIXED_BYTES]):
+            return 0
+        rule, ids = self.rule(), self.totals()
+        shares, rows = rule.shares(ids), rule.rows_in_shares(ids)
+        return sum(max(0, rule.tables[n].bytes(rows[n]) - shares[n]) for n in cramped if n in rule.tables)
+
     def totals(self) -> dict[str, int]:
         return dict(zip(self._catalog.by_name, self._shards.totals.tolist(), strict=True))
 

@@ -149,6 +149,11 @@ class Assignment:
         self.has_copies = any(d.definition.blocks * d.definition.replicas > 1 for d in declarations)
 
     @property
+    def piece_cells(self) -> tuple[Index | int, Index | slice]:
+        """Its cells in an array that is indexed [piece, table]."""
+        return (self.pieces, self.columns) if self.has_copies else self.cells
+
+    @property
     def kind(self) -> bytes:
         """Equal for workers that have the same tables at the same sizes."""
         return b"rank" + self.columns.tobytes() + self.row_bytes.tobytes()

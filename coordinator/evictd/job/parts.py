@@ -56,6 +56,7 @@ class Parts:
         self._budget, self._roster, self._catalog = budget, roster, catalog
         self._shards, self._commands = shards, commands
         self._told = np.zeros((roster.world_size, 0), np.float32)
+        """Indexed [piece, table]: copies get their grants at different times, and evict by the lowest part of any."""
         self._survey: _Survey | None = None
 
     @property
@@ -79,7 +80,7 @@ class Parts:
             ids = dict(zip(rule.tables, self._shards.ids[cells].tolist(), strict=True))
             return list(rule.rows_in_shares(ids).values())
         survey = self._surveyed()
-        self._told[cells] = told = survey.parts(survey.ids[cells], cells[1])
+        self._told[worker.assignment.piece_cells] = told = survey.parts(survey.ids[cells], cells[1])
         return told.astype(np.int64).tolist()  # type: ignore[no-any-return]
 
     def outdated(self) -> set[Worker]:
@@ -89,19 +90,23 @@ class Parts:
         survey = self._surveyed()
         parts, told = survey.parts(survey.ids, slice(None)), self._told[:, : len(survey.share)]
         ids = self._shards.ids[:, : len(survey.share)]
+        copies = np.array([table.copies for table in self._catalog.tables], np.intp)
+        if (copies > 1).any():
+            shards = np.arange(len(ids))[:, None] // copies
+            parts, ids = np.take_along_axis(parts, shards, 0), np.take_along_axis(ids, shards, 0)
         wrong = ((ids > told) & (parts > told * _LEEWAY**0.5)) | ((ids > parts) & (told > parts * _STALE))
         ranks: set[int] = set()
         for column in np.flatnonzero(wrong.any(axis=0)).tolist():
             table = self._catalog.tables[column]
             if table.definition.evictable:
-                ranks.update(self._shards.holders(table)[np.flatnonzero(wrong[:, column])].ravel().tolist())
+                ranks.update(self._shards.holders(table).ravel()[np.flatnonzero(wrong[:, column])].tolist())
         return {self._roster.workers[rank] for rank in ranks - {NOBODY}}
 
     def within_parts(self, worker: Worker) -> int:
         """The charged bytes that a worker would hold with its tables down to the parts that it was told."""
         own = worker.assignment
         ids = self._shards.ids[own.cells]
-        return own.charge(np.where(own.evictable, np.minimum(ids, self._told[own.cells]), ids))
+        return own.charge(np.where(own.evictable, np.minimum(ids, self._told[own.piece_cells]), ids))
 
     def is_shrinking(self, worker: Worker) -> bool:
         """Whether a worker has a command to carry out, or one of its copies has told of an eviction before it did."""
@@ -111,7 +116,8 @@ class Parts:
     def entitlements(self, demands: Mapping[Worker, int]) -> dict[Worker, int]:
         """Each worker's part of the ceiling, with the unused rest of a share divided by demand."""
         survey = self._surveyed()
-        even, fitting, each = survey.divide(self._budget.ceiling / max(1, self._budget.target))
+        ceiling = max(0, self._budget.ceiling - self._budget.bytes_beyond_shares())
+        even, fitting, each = survey.divide(ceiling / max(1, self._budget.target))
         by_kind: defaultdict[bytes, list[Worker]] = defaultdict(list)
         for worker in demands:
             by_kind[worker.assignment.kind].append(worker)

@@ -26,6 +26,7 @@ class Rebalancing:
     def __init__(
         self,
         host_rooms: Mapping[Account, int],
+        halts: Mapping[Account, str],
         parts: Parts,
         now: float,
         *,
@@ -36,7 +37,7 @@ class Rebalancing:
         ranks_are_missing: bool,
     ) -> None:
         """`host_rooms` has every account. With `even_part`, each is held to that, whatever its demand."""
-        self._host_rooms, self._parts, self._now = host_rooms, parts, now
+        self._host_rooms, self._halts, self._parts, self._now = host_rooms, halts, parts, now
         self._pool, self._even_part = pool, even_part
         self._relief_is_coming, self._ranks_are_missing = relief_is_coming, ranks_are_missing
         self._movable = [account for account in host_rooms if account.can_move(now)]
@@ -80,14 +81,10 @@ class Rebalancing:
                 self._unbooked -= max(0, allowance - account.booked)
                 account.grant(allowance, self._now)
 
-    def answer(self, halts: Mapping[Account, str], *, scarce: bool) -> None:
-        """Tell each worker whether it should make room by itself when it is full. None in `halts` should."""
+    def answer(self, *, scarce: bool) -> None:
+        """Tell each worker whether it should make room by itself when it is full."""
         for account, room in self._rooms.items():
-            halt = halts.get(account, "")
-            # Restored rows are for the rule to judge, and the room reserved for a missing rank may yet come free.
-            may_evict = not (
-                account in halts or (account.restored and self._ranks_are_missing and self._free < 0)
-            )
+            halt, may_evict = self._halts.get(account, ""), self._may_evict(account)
             if account.worker.protocol > 1:
                 account.answer(
                     self._now, firm=may_evict and self._has_all_it_gets(account, scarce), halt=halt
@@ -96,6 +93,12 @@ class Rebalancing:
             if may_evict and room < account.needs and not self._relief_is_coming:
                 account.refuse(self._now)
             account.answer(self._now, firm=False, halt="")
+
+    def _may_evict(self, account: Account) -> bool:
+        """Restored rows are for the rule to judge, and the room reserved for a missing rank may yet come free."""
+        return not (
+            account in self._halts or (account.restored and self._ranks_are_missing and self._free < 0)
+        )
 
     @cached_property
     def _entitlements(self) -> dict[Account, int]:
@@ -121,7 +124,7 @@ class Rebalancing:
         if max(0, self._free) >= _NEARLY * self._owed:
             return []
         able = (a for a in self._movable if a.worker.protocol > 1 and a.granted and self._host_rooms[a])
-        return [account for account in able if self._least(account) < account.worker.held]
+        return [a for a in able if self._may_evict(a) and self._least(a) < a.worker.held]
 
     @property
     def _owed(self) -> int:
@@ -157,13 +160,12 @@ class Rebalancing:
         surpluses = {a: a.room - room for a, room in self._rooms.items() if a.room > room}
         for account in sorted(surpluses, key=lambda account: -surpluses[account]):
             granted, surplus = account.granted or 0, surpluses[account]
-            if surplus <= self._host_rooms[account]:
-                if self._returning >= self._shortfall:
-                    continue
-                if self._even_part is None and (
-                    self._some_are_behind or (account.recycling and not overbooked)
-                ):
-                    surplus = min(surplus, granted - self._entitlements[account])
+            host_room = self._host_rooms[account]
+            beyond_host = account.room - host_room if surplus > host_room else 0
+            if not beyond_host and self._returning >= self._shortfall:
+                continue
+            if self._even_part is None and (self._some_are_behind or (account.recycling and not overbooked)):
+                surplus = min(surplus, max(beyond_host, granted - self._entitlements[account]))
             if surplus > 0:
                 self._returning += surplus
                 account.grant(granted - surplus, self._now)
