@@ -116,7 +116,8 @@ class Parts:
     def entitlements(self, demands: Mapping[Worker, int]) -> dict[Worker, int]:
         """Each worker's part of the ceiling, with the unused rest of a share divided by demand."""
         survey = self._surveyed()
-        ceiling = max(0, self._budget.ceiling - self._budget.bytes_beyond_shares())
+        # Under the target no rule would trim the tables, and so leave a rest for a shard that is empty.
+        ceiling = max(self._budget.target, self._budget.ceiling - self._budget.bytes_beyond_shares())
         even, fitting, each = survey.divide(ceiling / max(1, self._budget.target))
         by_kind: defaultdict[bytes, list[Worker]] = defaultdict(list)
         for worker in demands:
