@@ -187,14 +187,20 @@ def load_tables(
     `known` also has the tables that other ranks hold. Under `strict` a mismatch raises, and nothing is changed.
     """
     tensors = {
-        key.removeprefix(prefix): value
+        key.removeprefix(prefix): value.detach().cpu()
         for key, value in state_dict.items()
-        if key.startswith(prefix) and type(value) in (Tensor, nn.Parameter)
+        if key.startswith(prefix) and _is_all_here(value)
     }
     taken, mismatches = _load(tbes, known, tensors, strict=strict and _caller_is_strict())
     for reported, names in zip(report, mismatches, strict=True):
         reported.extend(prefix + name for name in names)
     return {prefix + key for key in taken}
+
+
+def _is_all_here(value: object) -> bool:
+    """A `ShardedTensor` or `DTensor` has only this rank's values."""
+    is_sharded = hasattr(value, "local_shards") or hasattr(value, "to_local")
+    return isinstance(value, Tensor) and not (is_sharded or value.is_meta or nn.parameter.is_lazy(value))
 
 
 def _load(
