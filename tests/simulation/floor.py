@@ -105,10 +105,11 @@ class Floor:
             if reasons == ["host_pressure"]:
                 self._check_cut(books, name, asked)
             else:
-                self._check_round(books, name, asked, reasons)
+                self._check_round(books, name, asked, reasons, books.commanded_after(name, decision["id"]))
             self._debts.update({(name, shard): limit / max(1, keep) for shard, limit in asked.items()})
 
-    def _check_round(self, books, name, asked, reasons):
+    def _check_round(self, books, name, asked, reasons, later):
+        """`later` are the shards that another decision of the same turn has commanded since."""
         config, ids = self.world.config, books.ids(name)
         assert not self._is_a_slip(books), "the rule was applied under a target that wipes the tables"
         self.seen["rounds checked"] += 1
@@ -121,7 +122,7 @@ class Floor:
             assert min(asked.values()) >= limits.keep, f"{name} was asked to go under its keep limit"
             return
         # A shard that is behind keeps the part that it was first given. The others divide the rest.
-        owed = {s: self._debts[name, s] for s in books.behind(name) if (name, s) in self._debts}
+        owed = {s: self._debts[name, s] for s in books.behind(name) - later if (name, s) in self._debts}
         owed = {s: part for s, part in owed.items() if s not in asked or s in self._was_behind[name]}
         others = [shard for shard in range(len(ids)) if shard not in owed]
         rest, held = limits.keep * (1 - sum(owed.values())) - len(ids), sum(ids[shard] for shard in others)

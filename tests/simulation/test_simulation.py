@@ -34,6 +34,8 @@ def test_the_promises_hold_through_every_fault(first):
         pytest.param(745, id="a rank comes empty to a ceiling that fixed bytes have filled"),
         pytest.param(926, id="one copy is told of a larger part and the other is not"),
         pytest.param(2548, id="a worker that may not evict is over its part"),
+        pytest.param(7506, id="a failed cut's part is taken for a part of the rank's keep limit"),
+        pytest.param(8945, id="a stalled rank's old demand takes the room that another makes"),
         pytest.param(4787, id="fixed bytes take nearly all of a lowered target"),
     ],
 )

@@ -37,6 +37,9 @@ class Books:
         """The shards that have yet to trim as they were asked."""
         return {shard for shard, part in enumerate(self._column(self._arrays[2], name)) if part}
 
+    def commanded_after(self, name, command_id):
+        return {shard for shard, own in enumerate(self._column(self._arrays[0], name)) if own > command_id}
+
     def learned_weights(self):
         """Adaptive shares are a matter of policy, so the oracle takes them as given."""
         return (self._job.judge if RELEASED else self._job.budget).rule().weights

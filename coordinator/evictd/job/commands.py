@@ -199,6 +199,8 @@ class Commands:
         split = divide_evenly_first if uneven else divide_keep
         if (owing := owed_part > 0).any():
             parts = np.minimum(owed_part, 1 / len(shards)) if uneven else owed_part
+            if owing.all():  # No other shard is left to take the rest, as in rank scope.
+                parts = parts / min(1, parts.sum())
             limits = np.minimum(ids, np.rint(parts * keep).astype(np.int64))
             limits[~owing] = split(max(0, keep - int(limits[owing].sum())), ids[~owing])
             asked = self.ready(at, now) & (limits < ids)

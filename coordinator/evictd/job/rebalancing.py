@@ -165,10 +165,17 @@ class Rebalancing:
             if not beyond_host and self._returning >= self._shortfall:
                 continue
             if self._even_part is None and (self._some_are_behind or (account.recycling and not overbooked)):
-                surplus = min(surplus, max(beyond_host, granted - self._entitlements[account]))
+                surplus = min(surplus, max(beyond_host, granted - self._kept(account, overbooked)))
             if surplus > 0:
                 self._returning += surplus
                 account.grant(granted - surplus, self._now)
+
+    def _kept(self, account: Account, overbooked: bool) -> int:
+        """Room that tables within their parts paid for stays theirs, or they would pay for it at every step."""
+        if overbooked or not account.recycling:
+            return self._entitlements[account]
+        made = min(account.room, 2 * max(account.needed, account.demand))
+        return max(self._entitlements[account], self._parts.within_parts(account.worker) + made)
 
     def _reclaim_rows(self) -> None:
         wanted = self._owed - max(0, self._free) if self._givers else 0
