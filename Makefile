@@ -14,7 +14,7 @@ test: lint .tools/protoc/.ready  ## Run ruff, mypy and every test; pass pytest f
 	$(BIN)/python -m evictd_worker.tables.compile
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-# It installs nothing, and so needs no network: PYTHON must have torch, numba, grpcio, pytest and hypothesis.
+# It installs nothing, and so needs no network: PYTHON must have torch, numba, xxhash, grpcio, pytest and hypothesis.
 gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/core:$(CURDIR)/coordinator:$(CURDIR)/worker
 gpu-check: export EVICTD_TEST_DEVICE = $(DEVICE)
 gpu-check:  ## Run the device tests and benchmark on this machine's GPUs, or with DEVICE=emulated without one
