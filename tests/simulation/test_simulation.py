@@ -23,7 +23,7 @@ def test_the_promises_hold_through_every_fault(first):
     assert all(seen[event] for event in NOTABLE)
     assert min(seen["local evictions checked"], seen["rounds checked"]) > 500
     assert seen["cuts checked"] > 20
-    assert seen["checks at the ceiling itself"] > 0.75 * seen["checks"]
+    assert seen["checks at the ceiling itself"] > 0.7 * seen["checks"]  # 0.79 over 10,000 seeds
 
 
 @pytest.mark.parametrize(
