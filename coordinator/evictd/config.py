@@ -16,7 +16,7 @@ from evictd_core.tables import check_name
 from evictd_core.units import LARGEST, format_size, parse_count, parse_duration, parse_size
 from evictd_proto import DEFAULT_ADDRESS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +155,7 @@ _TABLE_KEYS: dict[str, Parser[Any]] = {
 _COUNT_KEYS = ("trigger_count", "keep_count")
 _PER_RANK_COUNT_KEYS = ("training_id_eviction_trigger_count", "training_id_keep_count")
 _PLAN_TABLE_KEYS = (
-    *("sharding", "ranks", "dim", "rows", "kernel"),
+    *("sharding", "ranks", "dim", "rows", "kernel", "distinct_ids"),
     *("optimizer", "dtype", "pooling_factor", "cache_load_factor"),
 )
 
@@ -258,8 +258,9 @@ def _read_table(section: Section) -> TableConfig:
         raise section.error(
             "min_share", f"is above max_share; allowed: up to {format_size(others['max_share'])}"
         )
-    if "disk_row_bytes" in others and "spill" not in others:
-        raise section.error("disk_row_bytes", "is for a table that spills; add spill = true")
+    for key in ("disk_row_bytes", "distinct_ids"):
+        if key in section.values and "spill" not in others:
+            raise section.error(key, "is for a table that spills; add spill = true")
     return TableConfig(trigger_count=trigger, keep_count=keep, counts_per_rank=bool(per_rank), **others)
 
 

@@ -15,6 +15,7 @@ from evictd_core.units import parse_count, parse_size
 MAX_RANKS = 16_384
 MAX_DIM = 65_536
 DEFAULT_BATCH_SIZE = 512
+DEFAULT_DISK_READS = 100_000
 
 _ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _STATIC_ONLY_KEYS = ("kernel", "optimizer", "dtype", "cache_load_factor")
@@ -33,6 +34,10 @@ class Hosts:
     """The memory of one host."""
     hbm: int
     """The memory of one rank's GPU; 0 on CPU hosts."""
+    disk: int | None
+    """The room for one host's spilled rows, if known."""
+    disk_reads: int
+    """The random reads that its disk makes in a second."""
 
     @property
     def world_size(self) -> int:
@@ -50,6 +55,8 @@ class PlannedTable:
     """None where the plan is to choose."""
     block_count: int
     features: list[Feature]
+    distinct_ids: int | None
+    """The IDs that a table that spills will see, if known."""
     rows: int | None
     """None for a dynamic table, to which the fields below do not apply."""
     dim: int
@@ -91,7 +98,7 @@ def _required(section: Section, key: str, parse: Parser[Value], hint: str) -> Va
 
 def _read_hosts(root: Section) -> Hosts:
     section = root.section("hosts")
-    section.allow_only(("count", "ranks_each", "ddr", "hbm"))
+    section.allow_only(("count", "ranks_each", "ddr", "hbm", "disk", "disk_reads"))
     hosts = Hosts(
         count=section.get("count", parse_count) or 1,
         ranks_each=section.get("ranks_each", parse_count) or 1,
@@ -99,6 +106,8 @@ def _read_hosts(root: Section) -> Hosts:
             section, "ddr", parse_size, 'give the memory of a host under [hosts], as in ddr = "256GiB"'
         ),
         hbm=section.get("hbm", partial(parse_size, minimum=0)) or 0,
+        disk=section.get("disk", parse_size),
+        disk_reads=section.get("disk_reads", parse_count) or DEFAULT_DISK_READS,
     )
     if hosts.world_size > MAX_RANKS:
         raise section.error("count", f"makes {hosts.world_size:,} ranks; a plan has at most {MAX_RANKS:,}")
@@ -113,7 +122,7 @@ def _read_table(name: str, section: Section, hosts: Hosts, batch_size: int) -> P
             raise section.error(key, "is for static tables, which have rows; a dynamic table takes its share")
     else:
         for key in section.values:
-            if key.endswith("_count") or key in ("spill", "disk_row_bytes"):
+            if key.endswith("_count") or key in ("spill", "disk_row_bytes", "distinct_ids"):
                 raise section.error(key, "is for dynamic tables; a table with rows is static")
 
     dim = section.get("dim", parse_count) or 1
@@ -142,6 +151,7 @@ def _read_table(name: str, section: Section, hosts: Hosts, batch_size: int) -> P
         blocks=blocks,
         block_count=block_count,
         features=[Feature(batch_size=batch_size, pooling_factor=factor) for factor in factors],
+        distinct_ids=section.get("distinct_ids", parse_count),
         rows=rows,
         dim=dim,
         kernel=kernel,

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from evictd.config import Config, load_config, offline_tables
-from evictd.offline_disk import disk_doubts, disk_rule, index_of, rows_at_shares
+from evictd.offline_disk import disk_rule, index_of
+from evictd.planned_disk import DiskPlan, plan_disk, room_on_disk
 from evictd.planned_job import Blocks, Hosts, PlannedJob, PlannedTable, read_planned_job
 from evictd_core import accounting
 from evictd_core.accounting import StaticTable, cut_into_shards
@@ -13,7 +14,6 @@ from evictd_core.balance import balance
 from evictd_core.errors import InputError
 from evictd_core.footprint import TierUse, usable
 from evictd_core.rule import Rule, TableRule
-from evictd_core.spill import MOST_DISK_USE
 from evictd_core.units import format_size
 
 
@@ -48,27 +48,6 @@ class PlacedTable:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpilledTable:
-    """With both targets reached. Without a disk target, nothing is counted as on disk."""
-
-    rows_in_memory: int | None
-    """None if the size of a row in memory is not given."""
-    rows_on_disk: int
-    disk_share: int
-    index_bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiskPlan:
-    target: int | None
-    tables: dict[str, SpilledTable]
-    rank_bytes: list[int]
-    """The most that each rank's files take."""
-    host_bytes: list[int]
-    warnings: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
 class Plan:
     hosts: Hosts
     memory_target: int
@@ -91,6 +70,12 @@ class Plan:
             for number, load in enumerate(loads)
             if load.excess
         ]
+        if self.disk and (disk := self.hosts.disk):
+            problems += [
+                f"host {number} needs {format_size(needed)} of disk, and has {format_size(disk)}"
+                for number, needed in enumerate(self.disk.host_bytes)
+                if needed > disk
+            ]
         starved = [placed.table.name for placed in self.tables if not placed.size]
         return problems + [f"nothing is left for the dynamic table {name!r}" for name in starved]
 
@@ -107,7 +92,7 @@ def make_plan(path: str | Path) -> Plan:
             )
     target = _automatic_target(config, job) if config.memory_target == "auto" else config.memory_target
     on_disk = disk_rule(config, Rule(rules, target), path)
-    spilled = rows_at_shares(on_disk)
+    spilled = room_on_disk(job, on_disk)
     indexes = {table.name: _index(table, job.hosts) for table in job.tables if table.name in spilled}
     ids = {rule.name: rule.trigger_count or 0 for rule in rules}
     ids |= {index.name: spilled[name] for name, index in indexes.items()}
@@ -119,57 +104,30 @@ def make_plan(path: str | Path) -> Plan:
     plan = _add_up(config, job, target, held, blocks)
     if not (config.disk_target or spilled):
         return plan
-    return replace(
-        plan,
-        tables=[replace(placed, size=_size(placed.table, shares)) for placed in plan.tables],
-        disk=_plan_disk(config, job, target, on_disk, shares, index_bytes, blocks),
+    rows_bytes = (
+        on_disk.shares(spilled)
+        if config.disk_target
+        else {name: table.bytes(spilled[name]) for name, table in on_disk.tables.items()}
     )
+    disk = plan_disk(
+        config,
+        job,
+        on_disk,
+        memory_target=target,
+        shares=shares,
+        index_bytes=index_bytes,
+        blocks=blocks,
+        rank_rows_bytes=_dynamic_bytes(
+            config, job, sum(rows_bytes.values()), dict.fromkeys(shares, 0) | rows_bytes, blocks
+        ),
+    )
+    return replace(plan, tables=[replace(p, size=_size(p.table, shares)) for p in plan.tables], disk=disk)
 
 
 def _index(table: PlannedTable, hosts: Hosts) -> TableRule:
     by_host = table.sharding in ("table_row_wise", "grid_shard")
     shards = hosts.world_size if table.sharding == "row_wise" else hosts.ranks_each if by_host else 1
     return index_of(table.name, shards=shards, blocks=table.block_count)
-
-
-def _plan_disk(
-    config: Config,
-    job: PlannedJob,
-    target: int,
-    on_disk: Rule,
-    shares: Mapping[str, int],
-    index_bytes: Mapping[str, int],
-    blocks: Mapping[str, Blocks],
-) -> DiskPlan:
-    spilled = rows_at_shares(on_disk)
-    disk_shares, tables = on_disk.shares(spilled), {}
-    for name, rows in spilled.items():
-        own = config.tables[name]
-        tables[name] = SpilledTable(
-            rows_in_memory=max(0, shares[name] - own.fixed_bytes) // own.row_bytes if own.row_bytes else None,
-            rows_on_disk=rows,
-            disk_share=disk_shares[name],
-            index_bytes=index_bytes[name],
-        )
-    live = _dynamic_bytes(
-        config, job, config.disk_target or 0, dict.fromkeys(shares, 0) | disk_shares, blocks
-    )
-    files = [MOST_DISK_USE * size for size in live]
-    warnings = list(disk_doubts(on_disk, index_bytes, target))
-    if not tables:
-        warnings.append("there is a disk_target, but no table has spill = true.")
-    elif not config.disk_target:
-        warnings.append(
-            "without a disk_target, spilled rows grow until the disks are nearly full, and their index takes ever "
-            "more of the memory target. This plan counts none."
-        )
-    return DiskPlan(
-        target=config.disk_target,
-        tables=tables,
-        rank_bytes=files,
-        host_bytes=[sum(files[rank] for rank in job.hosts.ranks_of(host)) for host in range(job.hosts.count)],
-        warnings=warnings,
-    )
 
 
 def _automatic_target(config: Config, job: PlannedJob) -> int:

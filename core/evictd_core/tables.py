@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from evictd_core.errors import InputError
 
 MAX_NAME_LENGTH = 256
+LONGEST_ERROR = 500
+"""The characters that are kept of what a worker says went wrong."""
 
 AGE_BOUNDS = (1, 4, 16, 64, 256, 1024, 4096, 16384, 65536, 262144)
 """Inclusive upper bounds, in steps, of the buckets for age at eviction. A last bucket takes the rest."""

@@ -76,7 +76,7 @@ def test_a_config_as_people_save_it_means_the_same(saved, content):
         ('memory_target = "10GiB"', "", ["memory_target", "is missing"]),
         ('"10GiB"', '"10GiB"\nceiling = "9GiB"', ["ceiling", "must be more than memory_target"]),
         ('"10GiB"', '"10GiB"\nscope = "world"', ["scope", "'job', 'rank'"]),
-        ('"10GiB"', '"10GiB"\nversion = 4', ["version", "newer evictd"]),
+        ('"10GiB"', '"10GiB"\nversion = 5', ["version", "newer evictd"]),
         ("trigger_count = 300000", "", ["trigger_count, but not 'user.café'"]),
         ("keep_count", "training_id_keep_count", ["training_id_keep_count", "cannot be mixed"]),
         ("row_bytes = 512", 'ceiling = "11GiB"', ["tables.table0.ceiling", "unknown key"]),

@@ -6,10 +6,11 @@ import json
 import pytest
 from rich.console import Console
 
-from evictd.cli.history import describe
+from evictd.cli.history import describe, describe_period
 from evictd.cli.status import fit, render
 from evictd.client import as_document
 from evictd.config import Config, TableConfig
+from evictd.daemon.answers import history
 from evictd.daemon.metrics import Reading, families
 from evictd.job import manual
 from evictd.job.machine import CoordinatorMachine
@@ -101,6 +102,35 @@ def test_history_says_where_the_rows_went(eventful):
         ("disk_fault", "user: dropped 7"),
         ("manual", "user: 328 IDs on disk, keep 320, asked 8, dropped 8"),
     ]
+
+
+def periods_of(rig, **request):
+    job = rig.coordinator.job
+    answer = history(job.journal, operator.GetHistoryRequest(**request), job.disk_periods.so_far(rig.now))
+    return operator.GetHistoryResponse.FromString(answer).disk_periods
+
+
+def test_history_says_what_came_back_and_how_long_steps_waited(eventful):
+    (period,) = periods_of(eventful)
+    assert lines_of(*describe_period(period))[1:] == [
+        "steps waited 1.50 s for it, summed over ranks",
+        "user: spilled 600, restored 30, dropped 257; 943 in memory, 320 on disk",
+    ]
+    assert [
+        len(periods_of(eventful, **asked)) for asked in ({"table": "user"}, {"table": "item"}, {"id": 1})
+    ] == [1, 0, 0]
+
+
+def test_each_busy_minute_has_its_own_figures_also_when_another_job_takes_over():
+    rig = Rig()
+    for job, restores in (("first", (30, 0, 20)), ("second", (7,))):
+        trainer = rig.join(0, {"tbe": with_stand_ins(TABLES, "user")}, {spilled_name("user"): 100}, job=job)
+        for count in restores:
+            rig.wait(50 if job == "first" else 0)
+            trainer.tables[0].add({"user": count}, restored={"user": count})
+            report_all(rig, trainer)
+        trainer.leave()
+    assert [period.tables["user"].restored for period in periods_of(rig)] == [30, 20, 7]
 
 
 def test_the_metrics_have_the_same_figures(eventful):

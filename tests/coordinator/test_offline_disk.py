@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from evictd.cli.main import cli
 from evictd.config import load_config
+from evictd.planning import make_plan
 from evictd_core.spill import FIXED_BYTES
 
 CONFIG = """\
@@ -86,6 +87,8 @@ def test_plan_shows_the_rows_in_both_tiers_and_the_disk_that_each_needs(run):
     assert made["disk"]["tables"]["item"] == {
         "rows_in_memory": (10**9 - index) // 5 // 200,
         "rows_on_disk": 10_000_000,
+        "rows_dropped": None,
+        "restored_each_step": 1895,  # of 4 × 512 lookups, as 10 M of 10.8 M rows are on disk
         "disk_share": 2_500_000_000,
         "index_bytes": 40_000_000 + FIXED_BYTES,
     }
@@ -95,12 +98,51 @@ def test_plan_shows_the_rows_in_both_tiers_and_the_disk_that_each_needs(run):
     assert made["disk"]["host_bytes"] == [12_500_000_000, 7_500_000_000]
     text = run("plan")
     assert "1–3 3.5 GiB" in text
-    assert "cannot be known offline; `evictd replay --spill FOLDER` measures it. It fits." in text
+    assert "item 809,989 10,000,000 – 1,895 2.3 GiB" in text
+    assert "A step waits up to 28.6 ms for the disk, at 100,000 reads a second" in text
+
+
+@pytest.mark.parametrize(
+    ("distinct_ids", "fates"),
+    [
+        (500_000, (500_000, 0, 0, 0)),
+        (1_619_978, (809_989, 809_989, 0, 1024)),
+        (20_000_000, (809_989, 10_000_000, 9_190_011, 1024)),
+    ],
+)
+def test_plan_tells_what_becomes_of_the_ids_that_a_table_will_see(run, distinct_ids, fates):
+    item = run("plan", "--json", change=("ranks = 0", f"distinct_ids = {distinct_ids}"))["disk"]["tables"][
+        "item"
+    ]
+    assert (
+        item["rows_in_memory"],
+        item["rows_on_disk"],
+        item["rows_dropped"],
+        item["restored_each_step"],
+    ) == fates
+
+
+def test_without_a_disk_target_plan_keeps_every_id(tmp_path):
+    (tmp_path / "evictd.toml").write_text(
+        'memory_target = "1MB"\nhosts = {ddr = "1GiB", disk_reads = 1000}\n'
+        "tables.t = {row_bytes = 100, spill = true, distinct_ids = 100_000}"
+    )
+    disk, in_memory = make_plan(tmp_path / "evictd.toml").disk, (10**6 - 4 * 100_000 - FIXED_BYTES) // 100
+    assert (disk.tables["t"].rows_on_disk, disk.tables["t"].rows_dropped) == (100_000 - in_memory, 0)
+    assert (disk.host_bytes, disk.warnings) == ([2 * 100 * 100_000], [])
+    assert disk.wait_seconds_each_step == pytest.approx(512 * (1 - in_memory / 100_000) / 1000, rel=0.01)
+
+
+def test_plan_refuses_disks_that_are_too_small(run):
+    text = run("plan", change=('ddr = "8GiB"', 'ddr = "8GiB"\ndisk = "10GB"'))
+    assert text.endswith("It does not fit: host 0 needs 11.6 GiB of disk, and has 9.3 GiB")
 
 
 def test_every_replica_needs_the_whole_of_a_table_on_its_disk(run):
     made = run("plan", "--json", change=('"row_wise"', '"data_parallel"'))
     assert made["disk"]["rank_bytes"][1:] == [15_000_000_000] * 3
+    user, item = (table["restored_each_step"] for table in made["disk"]["tables"].values())
+    assert made["disk"]["wait_seconds_each_step"] == (2 * user + item) / 100_000
 
 
 @pytest.mark.parametrize(
@@ -122,6 +164,7 @@ def test_plan_warns(run, change, words):
         (('"10GB"', "0"), "disk_target: "),
         (("row_bytes = 200\nspill", "spill"), "tables.user: spills, so the size of a row must be given"),
         (("250\nspill = true", "250"), "add spill = true"),
+        (("row_bytes = 100", "distinct_ids = 5"), "distinct_ids: is for a table that spills"),
         (("ranks = 0", "evictable = false"), "nothing to spill"),
         (("trigger_count = 30_000_000", "rows = 5\ndim = 4"), "spill: is for dynamic tables"),
     ],

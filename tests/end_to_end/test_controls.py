@@ -6,11 +6,13 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from evictd_core.summaries import MissCurve
 from evictd_worker import Agent
 from tests.support.counting import CountingStore, TrackingStore, spec
 from tests.support.daemon import Daemon, evictd
+from tests.support.disks import spilling
 from tests.support.waiting import step_until, wait_until
 
 
@@ -196,3 +198,16 @@ def test_status_history_and_metrics_say_where_memory_helps(split, verb):
         assert all(part in status for part in ("10% more memory would save", "best share", "× average"))
         assert daemon.metric("evictd_table_advised_share_bytes", table="user") > 0.95 * 2**20
         assert bool(daemon.metric("evictd_share_moves_total")) == (split == "adaptive")
+
+
+def test_history_tells_of_rows_that_really_went_to_disk_and_came_back(tmp_path):
+    tbe = spilling(tmp_path, 8)
+    with Daemon("--memory-target", "1MiB") as daemon, Agent([tbe], daemon.address) as agent:
+        tbe({"t": torch.arange(1000)})
+        tbe.evict({"t": 0})
+        tbe({"t": torch.arange(300)})
+        told = "t: spilled 1,000, restored 300, dropped 0; 300 in memory, 700 on disk"
+        step_until(agent, lambda: daemon.status().tables["t"].spill.restored, "statistics")
+        assert told in daemon.run("history").stdout
+        (period,) = json.loads(daemon.run("history", "--json").stdout)["disk_periods"]
+        assert period["wait_seconds"] == daemon.status().disk.wait_seconds > 0

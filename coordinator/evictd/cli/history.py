@@ -25,13 +25,14 @@ _MOST_TABLES_SHOWN = 8
 @json_option
 @with_client
 def history(client: Client, limit: int, table: str, as_json: bool) -> None:
-    """List recent evictions and changes of shares.
+    """List recent evictions, changes of shares, and what went to disk and came back.
 
     "asked" goes by the counts that the decision saw. More is freed if the table grew before its next step.
     """
     answer = client.call(operator.GetHistoryRequest(limit=limit, table=table))
     entries = [(decision.time, describe(decision, table)) for decision in answer.decisions]
     entries += [(change.time, _describe_change(change)) for change in answer.share_changes]
+    entries += [(period.time, describe_period(period, table)) for period in answer.disk_periods]
     if as_json:
         print_json(as_document(answer))
     elif entries:
@@ -54,6 +55,21 @@ def _describe_change(change: operator.ShareChange) -> Iterator[Text]:
     yield Text(f"    10% more memory would save {change.saving_from_more_memory:.1%} of misses")
 
 
+def describe_period(period: operator.DiskPeriod, first: str = "") -> Iterator[Text]:
+    yield Text(f"{_when(period.time)}  disk, in the last {period.seconds:,.0f} s", "bold")
+    yield Text(f"    steps waited {period.wait_seconds:,.2f} s for it, summed over ranks")
+    tables = sorted(period.tables.items(), key=lambda item: (item[0] != first, -item[1].restored, item[0]))
+    for name, rows in tables[:_MOST_TABLES_SHOWN]:
+        moved = f"spilled {rows.spilled:,}, restored {rows.restored:,}, dropped {rows.dropped:,}"
+        yield Text(printable(f"    {name}: {moved}; {rows.ids:,} in memory, {rows.disk_ids:,} on disk"))
+    yield from _left_out(len(tables))
+
+
+def _left_out(tables: int) -> Iterator[Text]:
+    if tables > _MOST_TABLES_SHOWN:
+        yield Text(f"    and {tables - _MOST_TABLES_SHOWN} more tables; --json lists all")
+
+
 def describe(decision: operator.Decision, first: str = "") -> Iterator[Text]:
     """A heading, and a line for each victim: `first`, and then those asked for most."""
     state = decision.state.replace("_", " ")
@@ -68,8 +84,7 @@ def describe(decision: operator.Decision, first: str = "") -> Iterator[Text]:
     victims = sorted(decision.victims.items(), key=lambda item: (item[0] != first, -item[1].asked, item[0]))
     for name, victim in victims[:_MOST_TABLES_SHOWN]:
         yield Text(printable(f"    {name}: {_figures(decision, decision.counts[name], victim)}"))
-    if len(victims) > _MOST_TABLES_SHOWN:
-        yield Text(f"    and {len(victims) - _MOST_TABLES_SHOWN} more tables; --json lists all")
+    yield from _left_out(len(victims))
     if decision.error:
         yield Text(printable(f"    error: {decision.error}"), "red")
 

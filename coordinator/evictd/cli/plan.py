@@ -11,7 +11,9 @@ from rich.text import Text
 
 from evictd.cli.output import bar, console, grid, json_option, print_json
 from evictd.config import describe_reserve
-from evictd.planning import DiskPlan, Load, PlacedTable, Plan, make_plan
+from evictd.planned_disk import DiskPlan, SpilledTable
+from evictd.planned_job import Hosts
+from evictd.planning import Load, PlacedTable, Plan, make_plan
 from evictd_core.accounting import PLAN_VERSION
 from evictd_core.errors import printable
 from evictd_core.spill import MOST_DISK_USE
@@ -103,7 +105,7 @@ def _show(made: Plan) -> None:
             screen.print(grid((holder, *parts, "of usable"), _rows(loads, parts)))
 
     if made.disk:
-        _show_disk(screen, made.disk, made.hosts.ranks_each)
+        _show_disk(screen, made.disk, made.hosts)
 
     problems = made.problems()
     screen.print("\nIt does not fit:" if problems else "\nIt fits.", style="red" if problems else "green")
@@ -113,35 +115,35 @@ def _show(made: Plan) -> None:
         screen.print(f"  and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more, which --json lists")
 
 
-def _show_disk(screen: Console, disk: DiskPlan, ranks_each: int) -> None:
+def _show_disk(screen: Console, disk: DiskPlan, hosts: Hosts) -> None:
     if disk.tables:
         index = format_size(sum(table.index_bytes for table in disk.tables.values()))
         target = f"Disk target {format_size(disk.target)}" if disk.target else "No disk target"
         screen.print(f"\n{target}; the index takes {index} off the memory target", style="bold")
-        rows = (
-            (
-                name,
-                "–" if table.rows_in_memory is None else f"{table.rows_in_memory:,}",
-                f"{table.rows_on_disk:,}" if disk.target else "–",
-                format_size(table.disk_share) if disk.target else "–",
-                format_size(table.index_bytes),
-            )
-            for name, table in disk.tables.items()
+        headings = ("table", "rows in\nmemory", "spilled", "dropped", "restored\na step", "disk\nshare")
+        screen.print(grid(headings, ((name, *_spilled_cells(table)) for name, table in disk.tables.items())))
+    if any(disk.rank_bytes):
+        screen.print(
+            f"\nA step waits up to {disk.wait_seconds_each_step * 1000:,.1f} ms for the disk, at "
+            f"{hosts.disk_reads:,} reads a second on each host.\n"
+            "That and the restores hold if all IDs are equally likely, and none is cached.\n"
+            "`evictd replay --spill FOLDER` measures both on a real log."
         )
-        screen.print(grid(("table", "rows in memory", "rows on disk", "disk share", "index"), rows))
-        needs = {"rank": disk.rank_bytes} | ({"host": disk.host_bytes} if ranks_each > 1 else {})
-        for holder, sizes in needs.items() if disk.target else ():
+        needs = {"rank": disk.rank_bytes} | ({"host": disk.host_bytes} if hosts.ranks_each > 1 else {})
+        for holder, sizes in needs.items():
             screen.print(
                 f"\nDisk of each {holder}: files take up to {MOST_DISK_USE}× their rows", style="bold"
             )
             runs = groupby(enumerate(map(format_size, sizes)), key=lambda pair: pair[1])
             screen.print(grid((holder, "needs"), ((_spans([n for n, _ in run]), size) for size, run in runs)))
-        screen.print(
-            "\nHow long steps will wait for the disk cannot be known offline; "
-            "`evictd replay --spill FOLDER` measures it."
-        )
     for warning in disk.warnings:
         screen.print(printable(f"Warning: {warning}"), style="yellow")
+
+
+def _spilled_cells(table: SpilledTable) -> list[str]:
+    counts = (table.rows_in_memory, table.rows_on_disk, table.rows_dropped, table.restored_each_step)
+    share = format_size(table.disk_share) if table.disk_share else "–"
+    return [*("–" if count is None else f"{count:,}" for count in counts), share]
 
 
 def _rows(loads: Sequence[Load], parts: Sequence[str]) -> Iterator[list[str | Text]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from evictd.daemon.access import Context
 from evictd.job.journal import Journal
@@ -41,18 +41,26 @@ class Outbox:
         self._sent.set()
 
 
-def history(journal: Journal, request: operator.GetHistoryRequest) -> bytes:
+def history(
+    journal: Journal, request: operator.GetHistoryRequest, unfinished: operator.DiskPeriod | None = None
+) -> bytes:
     """An encoded GetHistoryResponse. As objects, its entries would take several times the memory."""
-    decisions = journal.decisions.encoded(request.id)
-    changes = iter(()) if request.id else journal.share_changes.encoded()
+    decisions, changes = journal.decisions.encoded(request.id), journal.share_changes.encoded()
+    periods: Iterator[bytes] = chain(
+        [unfinished.SerializeToString()] if unfinished else [], journal.disk_periods.encoded()
+    )
+    if request.id:
+        changes = periods = iter(())
     if table := request.table:
         decisions = (data for data in decisions if table in operator.Decision.FromString(data).victims)
         changes = (data for data in changes if table in operator.ShareChange.FromString(data).moves)
+        periods = (data for data in periods if table in operator.DiskPeriod.FromString(data).tables)
     fields = operator.GetHistoryResponse.DESCRIPTOR.fields_by_name
     return b"".join(
         [
             *_repeated(fields["decisions"].number, decisions, request.limit),
             *_repeated(fields["share_changes"].number, changes, request.limit),
+            *_repeated(fields["disk_periods"].number, periods, request.limit),
         ]
     )
 

@@ -46,7 +46,7 @@ class Operators:
         return snapshot(self._machine.job, self._now(), request.limit)
 
     def GetHistory(self, request: operator.GetHistoryRequest) -> bytes:
-        return history(self._machine.journal, request)
+        return history(self._machine.journal, request, self._machine.job.disk_periods.so_far(self._now()))
 
     def Evict(self, request: operator.EvictRequest) -> operator.EvictResponse:
         return manual.evict(self._machine.job, request, self._now())

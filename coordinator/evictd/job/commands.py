@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evictd.job.catalog import Catalog, Index, JobTable
-from evictd.job.disks import Disks
-from evictd.job.journal import Drop, Journal
+from evictd.job.freed import FreedRows
+from evictd.job.journal import Journal
 from evictd.job.roster import Roster, Worker
 from evictd.job.shards import NOBODY, Mask, Shards, widened
 from evictd.job.streams import Streams
 from evictd_core.division import Counts, divide_by_cutoff, divide_evenly_first, divide_keep
-from evictd_core.rule import Reason
+from evictd_core.tables import LONGEST_ERROR
 from evictd_core.units import LARGEST
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
@@ -31,12 +31,6 @@ OVERDUE = 5.0
 """Seconds after which a command that is still out no longer counts as relief on its way."""
 OBSERVING_REST = 10.0
 """Seconds between decisions on the same thing when none is carried out."""
-_DROPS: dict[str, Drop] = {
-    Reason.DISK: Drop.DISK_TARGET,
-    Reason.MANUAL: Drop.MANUAL,
-    Reason.LOCAL: Drop.DISK_FAULT,
-}
-"""By the reason for which spilled rows were freed."""
 
 
 class Order(NamedTuple):
@@ -78,13 +72,13 @@ class Commands:
         catalog: Catalog,
         shards: Shards,
         roster: Roster,
-        disks: Disks,
+        freed: FreedRows,
         streams: Streams,
         journal: Journal,
         *,
         observe: bool,
     ) -> None:
-        self._catalog, self._shards, self._roster, self._disks = catalog, shards, roster, disks
+        self._catalog, self._shards, self._roster, self._freed = catalog, shards, roster, freed
         self._streams, self._journal, self._observe = streams, journal, observe
         shape = (roster.world_size, 0)
         self._command_id = np.zeros(shape, np.int64)
@@ -251,7 +245,7 @@ class Commands:
             return False
         decision.time = self._journal.epoch + now
         for table, keep, shards, limits, _ in orders:
-            victim = self._victim(decision, table)
+            victim = self._freed.add_victim(decision, table)
             victim.keep, victim.asked = keep, int((self._shards.ids[shards, table.column] - limits).sum())
         decision.state = "dry_run" if dry_run else "observed" if self._observe else "pending"
         if decision.state == "observed":
@@ -282,12 +276,6 @@ class Commands:
                 decision_id,
             )
             self._journal.info("decision_withdrawn", id=decision_id)
-
-    def _victim(self, decision: operator.Decision, table: JobTable) -> operator.Victim:
-        victim = decision.victims[table.shown_name]
-        if table.name in self._catalog.stand_ins:
-            victim.spilled = 0
-        return victim
 
     def _tell(self, commanded: Iterable[tuple[JobTable, Index]], command_id: int) -> None:
         ranks = np.zeros(self._roster.world_size + 1, np.bool_)
@@ -326,7 +314,7 @@ class Commands:
 
     def acknowledge(self, worker: Worker, eviction: pb.Eviction, now: float) -> None:
         if eviction.command_id == 0:
-            self._record_local(worker, eviction, now)
+            self._freed.note_local(worker, eviction, now)
             return
         pending = self._open.get(eviction.command_id)
         if pending is None:
@@ -343,30 +331,17 @@ class Commands:
         self._owed_part[at] *= short
 
         decision = pending.decision
-        decision.error = decision.error or eviction.error[:500]
+        decision.error = decision.error or eviction.error[:LONGEST_ERROR]
         pending.declined |= eviction.declined
         for shard, column, count, fell_short in zip(*(a.tolist() for a in (*at, freed, short)), strict=True):
             table = self._catalog.tables[column]
-            self._note_freed(worker, table, decision.victims[table.shown_name], decision.reasons[0], count)
+            self._freed.note(worker, table, decision.victims[table.shown_name], decision.reasons[0], count)
             if fell_short:
                 self._retry_at[shard, column] = now + self._back_off(table, worker, eviction)
             elif table.name in self.falling_short:
                 self._forgive(table)
         self._journal.acknowledged(now - pending.began)
         self._count_off(pending, len(freed), now)
-
-    def _note_freed(
-        self, worker: Worker, table: JobTable, victim: operator.Victim, reason: str, ids: int
-    ) -> None:
-        victim.freed += ids
-        if table.is_stand_in:
-            self._journal.tables[table.shown_name].drop(_DROPS[reason], ids)
-            return
-        self._journal.freed(table.name, reason, ids, table.size.row_bytes)
-        if table.name not in worker.assignment.spilling:
-            self._journal.tables[table.name].drop(Drop.EVICTION, ids)
-        elif not self._disks.of[worker].trouble:
-            victim.spilled += ids
 
     def _count_off(self, pending: _Open, shards: int, now: float) -> None:
         pending.waiting -= shards
@@ -388,7 +363,7 @@ class Commands:
         self._journal.tables[table.shown_name].short_evictions += 1
         last = self.falling_short.get(table.name)
         if last is None:
-            cause = eviction.error[:500] or "its rows may not go"
+            cause = eviction.error[:LONGEST_ERROR] or "its rows may not go"
             self._journal.warn("eviction_fell_short", table=table.shown_name, rank=worker.rank, cause=cause)
             self.falling_short[table.name] = _Backoff(eviction.command_id, FIRST_RETRY)
         elif last.command_id < eviction.command_id:
@@ -402,25 +377,6 @@ class Commands:
         if not ((self._owed_part[at] > 0) & (self._retry_at[at] > 0)).any():
             self._retry_at[at] = 0
             del self.falling_short[table.name]
-
-    def _record_local(self, worker: Worker, eviction: pb.Eviction, now: float) -> None:
-        decisions: dict[tuple[str, bool], operator.Decision] = {}
-        for number, freed, left in zip(eviction.tables, eviction.freed_ids, eviction.left_ids, strict=True):
-            table = self._catalog.tables[worker.assignment.columns[number]]
-            if worker.assignment.pieces[number] % table.copies:
-                continue  # the first copy speaks for all
-            tbe, on_disk = table.definition.tbe, table.is_stand_in
-            decision = decisions.setdefault((tbe, on_disk), operator.Decision(tbe=tbe, on_disk=on_disk))
-            decision.counts[table.shown_name] = left + freed
-            victim = self._victim(decision, table)
-            victim.keep, victim.asked = left, freed
-            self._note_freed(worker, table, victim, Reason.LOCAL, freed)
-        for decision in decisions.values():
-            decision.reasons.append(Reason.LOCAL)
-            decision.time, decision.error = self._journal.epoch + now, eviction.error[:500]
-            decision.cause = f"rank {worker.rank} made room by itself"
-            decision.state = "failed" if eviction.error else "done"
-            self._journal.decided(decision)
 
 
 class _Oldest(NamedTuple):

@@ -8,11 +8,11 @@ from evictd.job.journal import Drop, Journal
 from evictd.job.roster import Worker
 from evictd.job.shards import Shards
 from evictd_core.summaries import MAX_EVENTS
+from evictd_core.tables import LONGEST_ERROR
 from evictd_core.units import LARGEST
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
-LONGEST_TROUBLE = 500
 _MOST_FILE_BYTES = 2**47
 """On one rank. The sum over all ranks then fits 64 bits."""
 
@@ -41,7 +41,7 @@ class Disks:
 
     def note(self, worker: Worker, stats: pb.DiskStats, now: float) -> None:
         disk, journal = self.of[worker], self._journal
-        self._note_trouble(worker, stats.trouble[:LONGEST_TROUBLE])
+        self._note_trouble(worker, stats.trouble[:LONGEST_ERROR])
         dropped = self._note_tables(worker, stats, now)
         if max(stats.wait_microseconds, stats.written_bytes, stats.file_bytes) > _MOST_FILE_BYTES:
             dropped += 1

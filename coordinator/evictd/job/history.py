@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from evictd_proto.v1 import operator_pb2 as operator
 
-Entry = TypeVar("Entry", operator.Decision, operator.ShareChange)
+Entry = TypeVar("Entry", operator.Decision, operator.ShareChange, operator.DiskPeriod)
 
 
 class _Stored(NamedTuple):

@@ -6,7 +6,9 @@ from evictd.job.budget import Budget
 from evictd.job.catalog import Assignment, Catalog, Declaration, Measure
 from evictd.job.commands import Commands
 from evictd.job.disk_budget import DiskBudget
+from evictd.job.disk_periods import DiskPeriods
 from evictd.job.disks import Disks
+from evictd.job.freed import FreedRows
 from evictd.job.hosts import Hosts
 from evictd.job.journal import Journal
 from evictd.job.pace import Pacer
@@ -44,8 +46,15 @@ class Job:
         self.budget = budget = Budget(config, roster, catalog, shards, journal)
         self.disk_budget = DiskBudget(budget, roster, catalog, shards, journal)
         self.disks = disks = Disks(catalog, shards, journal)
+        self.disk_periods = DiskPeriods(catalog, shards, journal)
         self.commands = commands = Commands(
-            catalog, shards, roster, disks, streams, journal, observe=config.observe
+            catalog,
+            shards,
+            roster,
+            FreedRows(catalog, disks, journal),
+            streams,
+            journal,
+            observe=config.observe,
         )
         self.triggers = Triggers(budget, roster, catalog, commands)
         self.disk_triggers = DiskTriggers(budget, self.disk_budget, roster, catalog, commands)
@@ -113,6 +122,8 @@ class Job:
         self.roster.attach(worker, stream)
         self.commands.join(worker)
         self.disks.join(worker, now)
+        if assignment.spilling:
+            self.disk_periods.start(now)
         for triggers in (self.triggers, self.disk_triggers):
             triggers.join(worker, hello.report.step, replaces=earlier not in (None, worker))
         self.journal.last_id = max(self.journal.last_id, hello.last_command_id)
@@ -227,6 +238,7 @@ class Job:
         budget = self.budget
         self._next_sweep = now + self.roster.timing.heartbeat / 4
         self.roster.look_again(now)
+        self.disk_periods.look_again(now)
         if now >= self._next_tuning and self.tuner.has_news and not budget.halt:
             may_move = (
                 budget.config.split == "adaptive" and not budget.overrides.paused and not self.roster.missing

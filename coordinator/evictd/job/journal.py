@@ -19,6 +19,8 @@ HISTORY_LENGTH = 1000
 HISTORY_BYTES = 6 * 2**20
 SHARE_CHANGES_LENGTH = 100
 SHARE_CHANGES_BYTES = 2**20
+DISK_PERIODS_LENGTH = 180
+DISK_PERIODS_BYTES = 2**20
 REFUSALS_LISTED = 8
 REFUSALS_FORGOTTEN_AFTER = 3600.0
 _REFUSALS_REMEMBERED = 64
@@ -112,7 +114,8 @@ class Journal:
         """Whether any worker has been let in."""
         self.decisions = History(operator.Decision, HISTORY_LENGTH, HISTORY_BYTES)
         self.share_changes = History(operator.ShareChange, SHARE_CHANGES_LENGTH, SHARE_CHANGES_BYTES)
-        self._share_change_keys = count(1)
+        self.disk_periods = History(operator.DiskPeriod, DISK_PERIODS_LENGTH, DISK_PERIODS_BYTES)
+        self._keys = count(1)
         self.last_id = 0
         self.config_problem = ""
         """Why the config file, as it is now, was refused."""
@@ -212,10 +215,13 @@ class Journal:
         )
 
     def shares_changed(self, change: operator.ShareChange) -> None:
-        self.share_changes.add(next(self._share_change_keys), change)
+        self.share_changes.add(next(self._keys), change)
         self.share_moves += change.applied
         shares = {name: move.after for name, move in sorted(change.moves.items())}
         self.info("shares_moved" if change.applied else "shares_advised", cause=change.cause, shares=shares)
+
+    def disk_period_ended(self, period: operator.DiskPeriod) -> None:
+        self.disk_periods.add(next(self._keys), period)
 
     def freed(self, table: str, reason: str, ids: int, row_bytes: int) -> None:
         self.tables[table].evicted_ids[reason] += ids

@@ -202,6 +202,7 @@ class CoordinatorMachine:
         )
 
     def _replace_job(self, job: Job, hello: pb.Hello, now: float) -> None:
+        self.job.disk_periods.close(now)
         for worker in list(self.job.roster.workers.values()):
             self.job.remove(worker, now)
         self.job = job

@@ -343,12 +343,47 @@ class GetHistoryRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ..., table: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class GetHistoryResponse(_message.Message):
-    __slots__ = ("decisions", "share_changes")
+    __slots__ = ("decisions", "share_changes", "disk_periods")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     SHARE_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    DISK_PERIODS_FIELD_NUMBER: _ClassVar[int]
     decisions: _containers.RepeatedCompositeFieldContainer[Decision]
     share_changes: _containers.RepeatedCompositeFieldContainer[ShareChange]
-    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ..., share_changes: _Optional[_Iterable[_Union[ShareChange, _Mapping]]] = ...) -> None: ...
+    disk_periods: _containers.RepeatedCompositeFieldContainer[DiskPeriod]
+    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ..., share_changes: _Optional[_Iterable[_Union[ShareChange, _Mapping]]] = ..., disk_periods: _Optional[_Iterable[_Union[DiskPeriod, _Mapping]]] = ...) -> None: ...
+
+class DiskPeriod(_message.Message):
+    __slots__ = ("time", "seconds", "wait_seconds", "tables")
+    class TablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: RowMoves
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[RowMoves, _Mapping]] = ...) -> None: ...
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    time: float
+    seconds: float
+    wait_seconds: float
+    tables: _containers.MessageMap[str, RowMoves]
+    def __init__(self, time: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., tables: _Optional[_Mapping[str, RowMoves]] = ...) -> None: ...
+
+class RowMoves(_message.Message):
+    __slots__ = ("spilled", "restored", "dropped", "ids", "disk_ids")
+    SPILLED_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    DISK_IDS_FIELD_NUMBER: _ClassVar[int]
+    spilled: int
+    restored: int
+    dropped: int
+    ids: int
+    disk_ids: int
+    def __init__(self, spilled: _Optional[int] = ..., restored: _Optional[int] = ..., dropped: _Optional[int] = ..., ids: _Optional[int] = ..., disk_ids: _Optional[int] = ...) -> None: ...
 
 class ShareChange(_message.Message):
     __slots__ = ("time", "applied", "cause", "moves", "saving_from_more_memory")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from evictd_core.errors import InputError
-from evictd_core.tables import Placement, TableSpec, TableStats
+from evictd_core.tables import LONGEST_ERROR, Placement, TableSpec, TableStats
 from evictd_worker.agent.machine import Agree, Step, WorkerMachine
 from evictd_worker.agent.stats import Measures, Meter
 from evictd_worker.shortcuts import shortcut
@@ -75,7 +75,7 @@ class Stores:
                 try:
                     store.evict(own)
                 except Exception as error:
-                    failure = ascii(error)[:500]
+                    failure = ascii(error)[:LONGEST_ERROR]
                     if not self._failing:
                         log.exception("evictd: TBE %r failed to evict; training goes on", store.name)
         self._failing = bool(failure)

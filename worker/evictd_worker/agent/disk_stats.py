@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from evictd_core.spill import DiskStats
+from evictd_core.tables import LONGEST_ERROR
 from evictd_proto.v1 import coordinator_pb2 as pb
 
 _EVENTS = ("spilled", "restored", "dropped", "damaged")
-_LONGEST_TROUBLE = 500
 _WHOLE_DISK = -1
 
 
@@ -24,7 +24,7 @@ class DiskReporter:
             totals[_WHOLE_DISK, "written_bytes"] += disk.written_bytes
             for name, stats in disk.tables.items():
                 totals.update({(self._numbers[name], event): getattr(stats, event) for event in _EVENTS})
-        trouble = next((disk.trouble for disk in disks if disk.trouble), "")[:_LONGEST_TROUBLE]
+        trouble = next((disk.trouble for disk in disks if disk.trouble), "")[:LONGEST_ERROR]
         message = pb.DiskStats(
             file_bytes=sum(disk.file_bytes for disk in disks),
             trouble=trouble.encode(errors="backslashreplace").decode(),  # A path need not be UTF-8.
