@@ -48,6 +48,8 @@ class Config:
     scope: Literal["job", "rank"] = "job"
     victims: Victims = "over_trigger"
     split: Literal["thresholds", "adaptive"] = "thresholds"
+    objective: Literal["misses", "loss"] = "misses"
+    tight: bool = False
     every_steps: int = 0
     cooldown: float = 0.0
     reserved: float = DEFAULT_RESERVED
@@ -76,7 +78,7 @@ class Config:
     def ceiling_for(self, target: int) -> int:
         """The hard line for a target. An overridden target keeps the configured ratio."""
         if self.ceiling is None or self.memory_target == "auto":
-            return target * 11 // 10
+            return target * (101 if self.tight else 110) // 100
         return target * self.ceiling // self.memory_target
 
 
@@ -121,6 +123,8 @@ KEYS: dict[str, Parser[Any]] = {
     "scope": one_of("job", "rank"),
     "victims": one_of("over_trigger", "over_keep"),
     "split": one_of("thresholds", "adaptive"),
+    "objective": one_of("misses", "loss"),
+    "tight": parse_switch,
     "every_steps": partial(parse_count, minimum=0),
     "cooldown": parse_duration,
     "reserved": parse_fraction,
@@ -200,11 +204,11 @@ def _ceiling_problem(config: Config) -> str | None:
     if config.ceiling is None:
         return None
     if config.memory_target == "auto":
-        return 'cannot be set with memory_target = "auto", where it is 1.1 times the target'
+        return 'cannot be set with memory_target = "auto", where it follows the target'
     if config.ceiling <= config.memory_target:
         return (
             f"{format_size(config.ceiling)} must be more than memory_target, {format_size(config.memory_target)}; "
-            "leave it out for 1.1 times the target"
+            f"leave it out for {1.01 if config.tight else 1.1} times the target"
         )
     return None
 

@@ -33,6 +33,10 @@ from evictd.config import load_config
     "--victims", metavar="over_trigger|over_keep", help="Which tables of a TBE that fired are evicted."
 )
 @click.option("--split", metavar="thresholds|adaptive", help="How the target is split over the tables.")
+@click.option("--objective", metavar="misses|loss", help="What adaptive shares save.  [default: misses]")
+@click.option(
+    "--tight", is_flag=True, help="Evict in small rounds under a close ceiling, to leave less memory empty."
+)
 @click.option("--every-steps", metavar="N", help="Also trim every table to its keep limit every N steps.")
 @click.option(
     "--cooldown", metavar="TIME", help="Leave a TBE alone for this long after a decision, such as 30s."
