@@ -66,6 +66,7 @@ services:
       - ./grafana/datasources:/etc/grafana/provisioning/datasources:ro
       - ./grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ../grafana/evictd.json:/etc/grafana/dashboards/evictd.json:ro
+      - ../grafana/fleet.json:/etc/grafana/dashboards/fleet.json:ro
 
 volumes:
   state:

@@ -1,17 +1,9 @@
-"""The dashboard. After a change, run `python deploy/grafana/dashboard.py > deploy/grafana/evictd.json`.
+"""The dashboard of one job. After a change, run `make manifests`."""
 
-Each row is a function that lists its panels, which fill lines of 24 columns from the left.
-"""
-
+from board import FLEET_UID, JOB_UID, add_rows, as_json, choice, new_board, variable
 from disk_row import disk
 from grafana_foundation_sdk.builders import dashboard
-from grafana_foundation_sdk.cog.encoder import JSONEncoder
-from grafana_foundation_sdk.models.dashboard import (
-    DashboardCursorSync,
-    VariableOption,
-    VariableRefresh,
-    VariableSort,
-)
+from grafana_foundation_sdk.models.dashboard import DashboardLinkType
 from job_rows import hosts, memory, workers
 from panels import SOURCE
 from queries import JOB, TBE, rate
@@ -28,23 +20,6 @@ ROWS = {
     "Hosts": hosts,
     "Workers and control": workers,
 }
-
-
-def variable(name: str, label: str, series: str) -> dashboard.QueryVariable:
-    return (
-        dashboard.QueryVariable(name)
-        .label(label)
-        .datasource(SOURCE)
-        .query(f"label_values({series}, {name})")
-        .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .sort(VariableSort.ALPHABETICAL_ASC)
-    )
-
-
-def choice(name: str, label: str, series: str) -> dashboard.QueryVariable:
-    """A variable of several values, which starts with all of them."""
-    everything = VariableOption(text="All", value="$__all")
-    return variable(name, label, series).multi(True).include_all(True).current(everything)
 
 
 def annotation(name: str, reasons: str, color: str) -> dashboard.AnnotationQuery:
@@ -64,26 +39,18 @@ def annotation(name: str, reasons: str, color: str) -> dashboard.AnnotationQuery
 
 
 def build() -> dashboard.Dashboard:
+    description = "Whether a training job's embedding memory is safe, and what eviction costs its model."
+    fleet = dashboard.DashboardLink("All jobs").type(DashboardLinkType.LINK).icon("dashboard").keep_time(True)
     board = (
-        dashboard.Dashboard("evictd")
-        .uid("evictd")
-        .description("Whether a training job's embedding memory is safe, and what eviction costs its model.")
-        .tags(["evictd"])
-        .time("now-30m", "now")
+        new_board("evictd", JOB_UID, description)
         .refresh("10s")
-        .tooltip(DashboardCursorSync.CROSSHAIR)
-        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .link(fleet.url(f"/d/{FLEET_UID}?${{datasource:queryparam}}"))
         .with_variable(variable("job", "Job", "evictd_build_info"))
         .with_variable(choice("tbe", "TBE", f"evictd_table_bytes{{{JOB}}}").all_value(".*"))
         .with_variable(choice("table", "Table", f"evictd_table_bytes{{{TBE}}}").all_value(".*"))
         .with_variable(choice("tier", "Tier", f"evictd_host_usable_bytes{{{JOB}}}"))
     )
-    ids: dict[str | None, int] = {}
-    for number, (title, panels) in enumerate(ROWS.items(), start=1):
-        board.with_row(dashboard.Row(title).id(100 * number))
-        for panel_id, panel in enumerate(panels(), start=100 * number + 1):
-            board.with_panel(panel.id(panel_id))
-            ids[panel.build().title] = panel_id
+    ids = add_rows(board, ROWS)
 
     # Routine evictions can be constant, and would cover every graph.
     on_one_graph = dashboard.AnnotationPanelFilter().ids([ids["Memory against target and ceiling"]])
@@ -94,4 +61,4 @@ def build() -> dashboard.Dashboard:
 
 
 if __name__ == "__main__":
-    print(JSONEncoder(indent=2, sort_keys=True).encode(build().build()))
+    print(as_json(build()))

@@ -2,7 +2,7 @@
 
 from grafana_foundation_sdk.models import units
 from panels import Panel, Query, graph
-from queries import JOB, TABLE, TOP, gauge, rate, top
+from queries import JOB, STEADY, TABLE, TOP, gauge, rate, top
 
 
 def disk() -> list[Panel]:
@@ -68,9 +68,9 @@ def disk() -> list[Panel]:
         ),
         graph(
             "Time waiting for the disk",
-            "The part of each rank's time in which training waited. Above the line, the disk sets the pace.",
+            f"The part of each rank's last {STEADY} in which training waited. Above the line, the disk sets the pace.",
             units.PercentUnit,
-            Query(top(rate("worker_disk_wait_seconds_total", JOB, "rank")), "rank {{rank}}"),
+            Query(top(rate("worker_disk_wait_seconds_total", JOB, "rank", STEADY)), "rank {{rank}}"),
             span=12,
             line_at=0.5,
         ),

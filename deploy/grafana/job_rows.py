@@ -1,8 +1,10 @@
 """The rows about the job as a whole, its hosts and its workers."""
 
+import health
 from grafana_foundation_sdk.models import units
 from panels import Panel, Query, bars, figure, graph, state
 from queries import (
+    ACROSS_EVICTIONS,
     HOST_USABLE,
     HOST_USAGE,
     HOST_USED,
@@ -18,43 +20,18 @@ from queries import (
 )
 
 REFUSALS = rate("refused_streams_total", JOB)
-LIVE = gauge("workers", f'{JOB}, state="live"')
-STATES = (
-    f"6 * ({LIVE} == bool 0) > 0 and {REFUSALS} > 0",
-    f"5 * (1 - {gauge('reached', JOB)}) > 0",
-    f"4 * {gauge('held_back', JOB)} > 0 and {gauge('observing', JOB)} == 0",
-    f"{gauge('paused', JOB)} + 2 * {gauge('observing', JOB)}",
-    f"max(up{{{JOB}}}) - 1",
-)
-"""The coordinator's state is the first of these that gives a number."""
+
+
+def _figure(sign: health.Sign) -> Panel:
+    return figure(sign.title, sign.description, sign.unit, sign.expr, sign.colors)
 
 
 def memory() -> list[Panel]:
     used, target = gauge("used_bytes", JOB), gauge("memory_target_bytes", JOB)
+    coordinator = health.coordinator(JOB)
     return [
-        state(
-            "Coordinator",
-            "Until a worker is let in, the job has no budget. Settings that would wipe the tables are held back. "
-            "While paused, only the ceiling holds. While observing, nothing is commanded or limited.",
-            " or ".join(f"({condition})" for condition in STATES),
-            {
-                -1: ("Down", "red"),
-                0: ("Enforcing", "green"),
-                1: ("Paused", "orange"),
-                2: ("Observing", "blue"),
-                3: ("Observing", "blue"),
-                4: ("Held back", "red"),
-                5: ("Never reached", "red"),
-                6: ("Refusing workers", "red"),
-            },
-        ),
-        figure(
-            "Memory",
-            "The tables' bytes over the target. Moments above 100% are normal; the ceiling is at 110% by default.",
-            units.PercentUnit,
-            ratio(used, target),
-            {1.001: "orange", 1.09: "red"},
-        ),
+        state(coordinator.title, coordinator.description, coordinator.expr, health.STATES),
+        _figure(health.fill(JOB)),
         figure(
             "Fullest host",
             "What the ranks account for, over the usable memory, on the host and tier where that is highest.",
@@ -62,26 +39,9 @@ def memory() -> list[Panel]:
             f"max({HOST_USAGE})",
             {0.85: "orange", 0.95: "red"},
         ),
-        figure(
-            "Ranks not heard",
-            "Ranks that are silent, or that never connected.",
-            units.Short,
-            f'sum(evictd_workers{{{JOB}, state=~"silent|missing"}})',
-            {1: "red"},
-        ),
-        figure(
-            "Miss rate",
-            "Lookups of an ID that had no row, over all tables. It includes IDs never seen before.",
-            units.PercentUnit,
-            ratio(rate("misses_total", JOB), rate("lookups_total", JOB)),
-        ),
-        figure(
-            "Turned away",
-            "New IDs that got no row because a worker was full, over all misses.",
-            units.PercentUnit,
-            ratio(rate("turned_away_ids_total", JOB), rate("misses_total", JOB)),
-            {0.01: "orange", 0.05: "red"},
-        ),
+        _figure(health.unheard_ranks(JOB)),
+        _figure(health.miss_rate(JOB)),
+        _figure(health.turned_away(JOB)),
         figure(
             "Refused",
             "Workers' streams that were refused, and TLS connections that brought no call. `evictd status` says why.",
@@ -196,7 +156,8 @@ def workers() -> list[Panel]:
         ),
         graph(
             "Control latency",
-            "From the deciding report to a shard's acknowledgement. It includes the wait for the step to end.",
+            f"From the deciding report to a shard's acknowledgement, over {ACROSS_EVICTIONS}. "
+            "It includes the wait for the step to end.",
             units.Seconds,
             *quantiles("acknowledgement_seconds", JOB, 50, 99),
         ),

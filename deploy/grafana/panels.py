@@ -1,9 +1,9 @@
-"""The kinds of panel that the dashboard uses, so that all of a kind look alike."""
+"""The kinds of panel that the dashboards use, so that all of a kind look alike."""
 
 from dataclasses import dataclass
 from typing import TypeVar
 
-from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import units
 from grafana_foundation_sdk.models.dashboard import (
@@ -17,10 +17,12 @@ from grafana_foundation_sdk.models.dashboard import (
 
 SOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
-Panel = stat.Panel | bargauge.Panel | timeseries.Panel
+Panel = stat.Panel | bargauge.Panel | timeseries.Panel | table.Panel
 _Panel = TypeVar("_Panel", stat.Panel, bargauge.Panel, timeseries.Panel)
 Colors = dict[float, str]
 """The colour from each value upwards. Below them all it is green."""
+Words = dict[int, tuple[str, str]]
+"""The word for each value, and its colour."""
 
 
 @dataclass(frozen=True)
@@ -41,17 +43,16 @@ def figure(title: str, description: str, unit: str, expr: str, colors: Colors | 
         .graph_mode(style.BigValueGraphMode.NONE)
         .color_mode(style.BigValueColorMode.VALUE if colors else style.BigValueColorMode.NONE)
         .reduce_options(common.ReduceDataOptions().calcs(["last"]))
-        .thresholds(_thresholds(colors or {}))
+        .thresholds(thresholds(colors or {}))
     )
 
 
-def state(title: str, description: str, expr: str, names: dict[int, tuple[str, str]]) -> stat.Panel:
-    """A number that is shown as a word. `names` gives the word and its colour."""
-    words = {str(value): ValueMappingResult(text=text, color=color) for value, (text, color) in names.items()}
+def state(title: str, description: str, expr: str, words: Words) -> stat.Panel:
+    """A number that is shown as a word."""
     return (
         figure(title, description, units.NoUnit, expr)
         .color_mode(style.BigValueColorMode.BACKGROUND)
-        .mappings([ValueMap(words)])
+        .mappings([mapping(words)])
     )
 
 
@@ -69,7 +70,7 @@ def bars(title: str, description: str, query: Query, colors: Colors, *, span: in
         .display_mode(style.BarGaugeDisplayMode.BASIC)
         .reduce_options(common.ReduceDataOptions().calcs(["last"]))
         .color_scheme(dashboard.FieldColor().mode(FieldColorModeId.THRESHOLDS))
-        .thresholds(_thresholds(colors))
+        .thresholds(thresholds(colors))
     )
 
 
@@ -102,23 +103,41 @@ def graph(
         )
     )
     if line_at is not None:
-        panel.thresholds(_thresholds({line_at: "orange"})).axis_soft_max(1.1 * line_at)
+        panel.thresholds(thresholds({line_at: "orange"})).axis_soft_max(1.1 * line_at)
         panel.thresholds_style(
             common.GraphThresholdsStyleConfig().mode(style.GraphThresholdsStyleMode.DASHED)
         )
     for number, query in enumerate(queries):
         if properties := _look(query):
-            panel.override_by_query(_ref_id(number), properties)
+            panel.override_by_query(ref_id(number), properties)
     return panel
+
+
+def target(number: int, expr: str) -> prometheus.Dataquery:
+    return prometheus.Dataquery().datasource(SOURCE).ref_id(ref_id(number)).expr(expr)
+
+
+def ref_id(number: int) -> str:
+    return chr(ord("A") + number)
+
+
+def thresholds(colors: Colors) -> dashboard.ThresholdsConfig:
+    steps = [Threshold(None, "green"), *(Threshold(value, color) for value, color in colors.items())]
+    return dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps)
+
+
+def mapping(words: Words) -> ValueMap:
+    return ValueMap(
+        {str(value): ValueMappingResult(text=text, color=color) for value, (text, color) in words.items()}
+    )
 
 
 def _describe(
     panel: _Panel, title: str, description: str, unit: str, queries: list[Query], *, instant: bool
 ) -> _Panel:
     for number, query in enumerate(queries):
-        target = prometheus.Dataquery().datasource(SOURCE).ref_id(_ref_id(number))
-        target.expr(query.expr).legend_format(query.legend)
-        panel.with_target(target.instant() if instant else target.range())
+        asked = target(number, query.expr).legend_format(query.legend)
+        panel.with_target(asked.instant() if instant else asked.range())
     return panel.title(title).description(description).unit(unit).datasource(SOURCE)
 
 
@@ -136,12 +155,3 @@ def _look(query: Query) -> list[DynamicConfigValue]:
 
 def _stacking(stacked: bool) -> common.StackingConfig:
     return common.StackingConfig().mode(style.StackingMode.NORMAL if stacked else style.StackingMode.NONE)
-
-
-def _thresholds(colors: Colors) -> dashboard.ThresholdsConfig:
-    steps = [Threshold(None, "green"), *(Threshold(value, color) for value, color in colors.items())]
-    return dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps)
-
-
-def _ref_id(number: int) -> str:
-    return chr(ord("A") + number)

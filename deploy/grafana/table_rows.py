@@ -3,7 +3,9 @@
 from grafana_foundation_sdk.models import units
 from panels import Panel, Query, bars, graph
 from queries import (
+    ACROSS_EVICTIONS,
     JOB,
+    STEADY,
     TABLE,
     TBE,
     TOP,
@@ -115,37 +117,47 @@ def evictions() -> list[Panel]:
 
 
 def costs() -> list[Panel]:
-    misses, lookups = rate("misses_total", TABLE, "table"), rate("lookups_total", TABLE, "table")
-    returns, evicted = rate("returned_ids_total", TABLE, "table"), rate("evicted_ids_total", TABLE, "table")
+    def over(window: str, part: str, whole: str) -> Query:
+        rates = (rate(f"{name}_total", TABLE, "table", window) for name in (part, whole))
+        return Query(top(ratio(*rates)), "{{table}}")
+
     return [
         graph(
             "Miss rate by table",
-            "Lookups of an ID that had no row. Part of it is new IDs, which no budget would have held.",
+            f"Lookups of an ID that had no row, over {STEADY}. Part of it is new IDs, which no budget would have held.",
             units.PercentUnit,
-            Query(top(ratio(misses, lookups)), "{{table}}"),
-            span=6,
+            over(STEADY, "misses", "lookups"),
         ),
         graph(
             "Returns of evicted IDs",
-            "IDs that came back and started afresh, over the IDs evicted. Above the line, a table thrashes.",
+            f"IDs that came back and started afresh, over the IDs evicted in {ACROSS_EVICTIONS}. "
+            "Above the line, a table thrashes, unless they are under 1% of its lookups.",
             units.PercentUnit,
-            Query(top(ratio(returns, evicted)), "{{table}}"),
-            span=6,
+            over(ACROSS_EVICTIONS, "returned_ids", "evicted_ids"),
             line_at=0.5,
         ),
         graph(
+            "Returns among lookups",
+            f"The same IDs, over the lookups in {ACROSS_EVICTIONS}. Above this line a table thrashes too: "
+            "one that is far too small forgets most evicted IDs before they return.",
+            units.PercentUnit,
+            over(ACROSS_EVICTIONS, "returned_ids", "lookups"),
+            line_at=0.1,
+        ),
+        graph(
             "Age at eviction",
-            "Steps since an evicted row's last lookup. If it falls, rows that are still in use are going.",
+            f"Steps since an evicted row's last lookup, over {ACROSS_EVICTIONS}. "
+            "If it falls, rows that are still in use are going.",
             "suffix: steps",
             *quantiles("eviction_age_steps", TABLE, 10, 50, 90),
-            span=6,
+            span=12,
         ),
         graph(
             "IDs turned away",
             "New IDs that got a zero row and no update, because their worker was full and could not make room.",
             units.CountsPerSecond,
             Query(top(rate("turned_away_ids_total", TABLE, "table")), "{{table}}"),
-            span=6,
+            span=12,
         ),
     ]
 

@@ -73,6 +73,9 @@ def test_prometheus_sees_the_demo_evict_and_grafana_is_pointed_at_it(site, servi
     home = services["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
     assert str(Path(home).parent) == provider["options"]["path"]
     assert json.loads(grafana.path(home).read_text())["uid"] == "evictd"
+    assert (
+        json.loads(grafana.path(str(Path(home).with_name("fleet.json"))).read_text())["uid"] == "evictd-fleet"
+    )
 
 
 def test_the_trainers_require_a_budget(services):

@@ -14,7 +14,7 @@ from evictd_worker import Agent
 from tests.deploy.local import DEPLOY
 from tests.deploy.prometheus import Prometheus
 from tests.deploy.test_alerts import RULES
-from tests.deploy.test_dashboard import DASHBOARD, PANELS
+from tests.deploy.test_dashboard import DASHBOARD, FLEET, PANELS, filled_in, panels_of
 from tests.support.counting import spec
 from tests.support.credentials import make_files
 from tests.support.daemon import Daemon
@@ -35,15 +35,10 @@ DISK_PANELS = {panel["title"] for panel in PANELS if panel["id"] // 100 == DISK_
 DISK_ALERTS = {name for name in RULES if "Disk" in name}
 
 
-def filled_in(expr, variables):
-    """As Grafana would. An unknown variable is an error."""
-    return re.sub(r"\$(\w+)", lambda match: variables[match[1]], expr)
-
-
-def choose_variables(prometheus):
+def choose_variables(prometheus, board=DASHBOARD):
     """What Grafana would offer for each variable, and what it selects on opening."""
     offered, chosen = {}, {"__rate_interval": "2m"}
-    for variable in DASHBOARD["templating"]["list"]:
+    for variable in board["templating"]["list"]:
         if variable["type"] == "query":
             series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
             values = prometheus.api(f"label/{label}/values", **{"match[]": filled_in(series, chosen)})
@@ -139,6 +134,12 @@ def test_every_panel_has_data_and_the_alerts_see_real_trouble(site):
         with suppress(AssertionError):  # the next line says what is lacking
             trainers[0].wait_for(lambda: not without_data(prometheus, variables), "data", 30)
         assert not without_data(prometheus, variables)
+
+        jobs, all_jobs = choose_variables(prometheus, FLEET)
+        assert jobs == {"job": ["demo"]}
+        for expr in (target["expr"] for panel in panels_of(FLEET) for target in panel["targets"]):
+            ((labels, value),) = prometheus.query(filled_in(expr, all_jobs))
+            assert (labels, math.isfinite(value)) == ({"job": "demo"}, True), expr
 
         def shown(title, label, **chosen):
             rows = prometheus.query(panel_query(title, variables | chosen))
