@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 TORCHRECS ?= 1.7.0 1.8.0 1.9.2
 SOURCES := $(CURDIR)/proto:$(CURDIR)/core:$(CURDIR)/coordinator:$(CURDIR)/worker
 
-.PHONY: demo test kernels gpu-check lower-bounds torchrec-versions lint format proto tools simulate bench clean
+.PHONY: demo test kernels gpu-check lower-bounds torchrec-versions lint format proto manifests tools simulate bench clean
 
 demo: $(VENV)/.worker  ## Run a daemon and two trainers; pass flags in ARGS
 	$(BIN)/evictd demo $(ARGS)
@@ -61,6 +61,11 @@ format: $(VENV)/.dev
 proto: .tools/protoc/.ready  ## Generate the code for the .proto files
 	proto/generate.sh
 
+manifests: $(VENV)/.dev .tools/programs/.ready  ## Write the dashboards from their code, and the kustomize examples from the chart
+	$(BIN)/python deploy/grafana/dashboard.py > deploy/grafana/evictd.json
+	$(BIN)/python deploy/grafana/fleet.py > deploy/grafana/fleet.json
+	HELM=.tools/programs/bin/helm deploy/helm/write-kustomize.sh
+
 tools: .tools/programs/.ready  ## Install the outside programs that conda-forge has; needs micromamba
 
 simulate: $(VENV)/.dev  ## Run the fault simulation on 10,000 seeds
@@ -90,7 +95,7 @@ $(VENV)/.dev: $(VENV)/.worker requirements-dev.txt
 	.tools/protoc/bin/python -m pip install --quiet grpcio-tools==1.62.3 'setuptools<81'
 	touch $@
 
-.tools/programs/.ready:
+.tools/programs/.ready: Makefile
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/programs --channel conda-forge \
-		buf grpcurl kubernetes-server kubernetes-client kustomize docker-compose
+		buf grpcurl kubernetes-server kubernetes-client kubernetes-helm kustomize docker-compose
 	touch $@

@@ -14,8 +14,8 @@ class Cluster:
     """etcd, the API server, and the controllers that turn Jobs and StatefulSets into pods. It has no nodes."""
 
     def __init__(self, site):
-        self._site, folder = site, site.folder
-        self._config = folder / "kubeconfig"
+        self.site, folder = site, site.folder
+        self.kubeconfig = folder / "kubeconfig"
         etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         port, token, key = free_port(), secrets.token_hex(), folder / "accounts.key"
         (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
@@ -28,7 +28,7 @@ class Cluster:
             "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         }
-        self._config.write_text(json.dumps(config))
+        self.kubeconfig.write_text(json.dumps(config))
 
         store = site.start(
             [
@@ -58,38 +58,69 @@ class Cluster:
         server.wait_for(lambda: site.start(self.command("get", "--raw=/readyz")).finish() == 0, "readiness")
         flags = ["--controllers=job,statefulset", "--leader-elect=false", "--secure-port=0"]
         self._controllers = site.start(
-            [program("kube-controller-manager"), f"--kubeconfig={self._config}", *flags]
+            [program("kube-controller-manager"), f"--kubeconfig={self.kubeconfig}", *flags]
         )
 
     def command(self, *arguments):
-        return [program("kubectl"), f"--kubeconfig={self._config}", "--warnings-as-errors", *arguments]
+        return [program("kubectl"), f"--kubeconfig={self.kubeconfig}", "--warnings-as-errors", *arguments]
 
     def kubectl(self, *arguments):
-        return self._site.run(self.command(*arguments))
+        return self.site.run(self.command(*arguments))
 
-    def deploy(self, namespace, folder, pods):
-        """Apply a kustomization under the strictest pod security, and return what the cluster made of it."""
-        self.kubectl("create", "namespace", namespace)
-        levels = (f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn"))
-        self.kubectl("label", "namespace", namespace, *levels)
-        built = self._site.folder / f"{namespace}.yaml"
-        built.write_text(self._site.run([program("kustomize"), "build", folder]))
-        self.kubectl("apply", "--namespace", namespace, "--validate=strict", "--filename", built)
+    def create_namespace(self, name, level="restricted"):
+        """With this level of pod security enforced."""
+        labels = {f"pod-security.kubernetes.io/{mode}": level for mode in ("enforce", "warn")}
+        metadata = {"name": name, "labels": labels}
+        self.apply(name, json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}))
+
+    def define(self, group, *kinds):
+        """Let the server store an operator's kinds, with whatever fields they have."""
+        anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        versions = [{"name": "v1", "served": True, "storage": True, "schema": anything}]
+        for kind in kinds:
+            names = {"kind": kind, "plural": f"{kind.lower()}s"}
+            definition = {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": {"name": f"{names['plural']}.{group}"},
+                "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": versions},
+            }
+            self.apply("default", json.dumps(definition))
+
+        def served():
+            found = self.site.start(self.command("get", f"--raw=/apis/{group}/v1"))
+            return found.finish() == 0 and all(f'"{kind}"' in found.output for kind in kinds)
+
+        self._controllers.wait_for(served, group)
+
+    def apply(self, namespace, manifests):
+        file = self.site.folder / "applied.yaml"
+        file.write_text(manifests)
+        self.kubectl("apply", "--namespace", namespace, "--validate=strict", "--filename", file)
+
+    def read(self, namespace, pods, *other_kinds):
+        """A namespace's objects, once it has this many pods."""
+        kinds = ",".join(("pods", "services", "configmaps", "secrets", "networkpolicies", *other_kinds))
 
         def objects():
-            kinds = "pods,services,configmaps,secrets,networkpolicies"
             items = json.loads(self.kubectl("get", kinds, "--namespace", namespace, "-o", "json"))["items"]
             return len(Namespace(items).all("Pod")) == pods and Namespace(items)
 
         return self._controllers.wait_for(objects, f"{pods} pods")
 
+    def deploy(self, namespace, folder, pods):
+        """Apply a kustomization, and return what the cluster made of it."""
+        self.create_namespace(namespace)
+        self.apply(namespace, self.site.run([program("kustomize"), "build", folder]))
+        return self.read(namespace, pods)
+
 
 class Namespace:
     def __init__(self, items):
-        self._items = items
+        self.items = items
 
     def all(self, kind):
-        return [item for item in self._items if item["kind"] == kind]
+        return [item for item in self.items if item["kind"] == kind]
 
     def get(self, kind, name):
         (item,) = (item for item in self.all(kind) if item["metadata"]["name"] == name)
@@ -159,16 +190,17 @@ class LocalPod:
 
     def container(self, name):
         spec = self._specs[name]
-        mounts = {mount["mountPath"]: self._volumes[mount["name"]] for mount in spec["volumeMounts"]}
-        return container_of(self._stage(spec), self._site, self.name, mounts, self._environment(spec))
+        mounts = {mount["mountPath"]: self._volumes[mount["name"]] for mount in spec.get("volumeMounts", [])}
+        return container_of(self._stage(spec), self._site, self.name, mounts, self.environment(name))
+
+    def command(self, name):
+        spec, environment = self._specs[name], self.environment(name)
+        words = spec.get("command") or command_of(self._stage(spec), spec.get("args"))
+        return [re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], word) for word in words]
 
     def start(self, name):
         """Start a container, and wait until each of its probes has passed."""
-        spec = self._specs[name]
-        words = spec.get("command") or command_of(self._stage(spec), spec.get("args"))
-        environment = self._environment(spec)
-        words = [re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], word) for word in words]
-        process = self.container(name).start(words)
+        spec, process = self._specs[name], self.container(name).start(self.command(name))
         for kind in sorted(spec.keys() & {"startupProbe", "readinessProbe", "livenessProbe"}, reverse=True):
             probe = spec[kind]["httpGet"]
             url = f"http://{self.address(name, probe['port'])}{probe['path']}"
@@ -182,7 +214,7 @@ class LocalPod:
     def _stage(self, spec):
         return STAGE_OF_IMAGE[spec["image"].partition(":")[0]]
 
-    def _environment(self, spec):
+    def environment(self, name):
         def value(entry):
             if "value" in entry:
                 return entry["value"]
@@ -190,4 +222,4 @@ class LocalPod:
             field, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path).groups()
             return self._pod["metadata"][field][key]
 
-        return {entry["name"]: value(entry) for entry in spec.get("env", [])}
+        return {entry["name"]: value(entry) for entry in self._specs[name].get("env", [])}

@@ -10,6 +10,7 @@ import random
 import re
 import shlex
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -27,7 +28,8 @@ DEPLOY = ROOT / "deploy"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ADDRESS = re.compile(r"(?<![\w.-])([\w.-]+):(\d{4,5})\b")
 _PATH = re.compile(r"(?:^|(?<==))/\S+")
-_PORTS = iter(random.Random().sample(range(20_000, 30_000), 10_000))
+_PORTS = iter(random.Random().sample(range(20_000, 30_000, 2), 5_000))
+"""Only even ones, since a second Slurm job takes the next port up."""
 _POLL_SECONDS = 0.15
 """Each look is a scrape, a query or a process, and takes time from what is waited for."""
 
@@ -143,6 +145,14 @@ class Site:
         """The local address of a machine's port, for another machine."""
         assert (machine, int(port)) in self._public, f"{machine} does not listen for others on {port}"
         return f"127.0.0.1:{self.port(machine, port)}"
+
+    def names_in_certificate(self, host, port, authority):
+        """Shake hands under the host's own name, which the processes here replace with loopback."""
+        context = ssl.create_default_context(cafile=authority)
+        context.set_alpn_protocols(["h2"])
+        with context.wrap_socket(socket.socket(), server_hostname=host) as connection:
+            connection.connect(("127.0.0.1", self.port(self.names[host], port)))
+            return [name for _, name in connection.getpeercert()["subjectAltName"]]
 
     def addresses(self, machine, text):
         """Rewrite every HOST:PORT in a text, as one machine means it."""

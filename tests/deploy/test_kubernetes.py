@@ -1,8 +1,6 @@
 import json
 import re
 import shutil
-import socket
-import ssl
 import sys
 from importlib.metadata import version
 
@@ -12,10 +10,9 @@ import yaml
 from evictd.config import load_config
 from evictd_core.spill import MOST_DISK_USE
 from evictd_core.units import parse_size
-from tests.deploy.cluster import Cluster, LocalPod, containers, selects
-from tests.deploy.local import DEPLOY, Site, get
+from tests.deploy.cluster import LocalPod, containers, selects
+from tests.deploy.local import DEPLOY, get
 from tests.deploy.prometheus import Prometheus
-from tests.support.programs import program
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -23,18 +20,15 @@ SCRAPE_CONFIG = DEPLOY / "prometheus/kubernetes.yml"
 
 
 @pytest.fixture(scope="module")
-def deployed(tmp_path_factory):
+def deployed(cluster):
     """The objects of both examples, as a real control plane stores them."""
-    program("openssl", "install OpenSSL")
-    with Site(tmp_path_factory.mktemp("cluster")) as site:
-        copy = site.folder / "kubernetes"
-        shutil.copytree(DEPLOY / "kubernetes", copy, ignore=shutil.ignore_patterns("credentials"))
-        site.run([DEPLOY / "make-credentials.sh", copy / "multi-node/credentials", "evictd"])
-        cluster = Cluster(site)
-        return {
-            "sidecar": cluster.deploy("sidecar", copy / "sidecar", pods=1),
-            "multi-node": cluster.deploy("multi-node", copy / "multi-node", pods=3),
-        }
+    copy = cluster.site.folder / "kubernetes"
+    shutil.copytree(DEPLOY / "kubernetes", copy, ignore=shutil.ignore_patterns("credentials"))
+    cluster.site.run([DEPLOY / "make-credentials.sh", copy / "multi-node/credentials", "evictd"])
+    return {
+        "sidecar": cluster.deploy("sidecar", copy / "sidecar", pods=1),
+        "multi-node": cluster.deploy("multi-node", copy / "multi-node", pods=3),
+    }
 
 
 def status(container):
@@ -74,6 +68,15 @@ def test_the_spill_volume_holds_the_files_of_the_whole_disk_target(deployed):
 def test_a_changed_config_keeps_its_name_and_so_reaches_the_running_pod(deployed):
     names = [item["metadata"]["name"] for space in deployed.values() for item in space.all("ConfigMap")]
     assert names == ["train-evictd", "evictd"]
+
+
+def test_the_coordinators_selector_is_the_released_one_since_it_cannot_be_changed(cluster, deployed):
+    applied = json.loads(cluster.kubectl("get", "statefulset/evictd", "--namespace=multi-node", "-o", "json"))
+    assert applied["spec"]["selector"]["matchLabels"] == {
+        "app.kubernetes.io/name": "evictd",
+        "app.kubernetes.io/instance": "multi-node-example",
+        "app.kubernetes.io/part-of": "evictd",
+    }
 
 
 def test_the_sidecar_serves_its_trainers_and_outlives_a_restart(deployed, site):
@@ -148,11 +151,8 @@ def test_the_certificate_names_the_service_that_trainers_dial(deployed, site):
     pod = LocalPod(site, space, space.get("Pod", "evictd-0"))
     pod.start("evictd")
     authority = LocalPod(site, space, spec).container("trainer").path(variables["EVICTD_TLS_CA"])
-    context = ssl.create_default_context(cafile=authority)
-    context.set_alpn_protocols(["h2"])
-    with context.wrap_socket(socket.socket(), server_hostname=host) as connection:
-        connection.connect(("127.0.0.1", site.port(pod.name, port)))
-        assert ("DNS", host) in connection.getpeercert()["subjectAltName"]
+    site.names = space.dns()
+    assert host in site.names_in_certificate(host, port, authority)
 
 
 def test_trainers_get_neither_the_key_nor_the_operators_token(deployed):

@@ -1,10 +1,14 @@
+# Written from the Helm chart by `make manifests`. Edit your own copy freely.
 apiVersion: v1
 kind: Service
 metadata:
-  name: evictd
+  name: "evictd"
+  labels:
+    app.kubernetes.io/name: evictd
 spec:
   clusterIP: None
-  selector: {app.kubernetes.io/name: evictd}
+  selector:
+    app.kubernetes.io/name: evictd
   ports:
     - {name: grpc, port: 7451}
 ---
@@ -12,12 +16,15 @@ spec:
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: evictd
+  name: "evictd"
+  labels:
+    app.kubernetes.io/name: evictd
 spec:
-  serviceName: evictd
+  serviceName: "evictd"
   replicas: 1
   selector:
-    matchLabels: {app.kubernetes.io/name: evictd}
+    matchLabels:
+      app.kubernetes.io/name: evictd
   template:
     metadata:
       labels:
@@ -26,15 +33,16 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
+        fsGroup: 65532
+        runAsGroup: 65532
         runAsNonRoot: true
         runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile:
+          type: RuntimeDefault
 
       containers:
         - name: evictd
-          image: evictd
+          image: "evictd:0.1.0"
           args:
             - serve
             - --config=/etc/evictd/evictd.toml
@@ -45,7 +53,7 @@ spec:
             - --tls-key=/run/evictd/server/tls.key
             - --token-file=/run/evictd/client/token
             - --operator-token-file=/run/evictd/server/operator-token
-          # For `kubectl exec evictd-0 -- evictd ...`. The daemon's own token file is the flag above.
+          # For the operator's commands under `kubectl exec`. The daemon's own token file is the flag above.
           env:
             - {name: EVICTD_ADDRESS, value: "127.0.0.1:7451"}
             - {name: EVICTD_TLS_CA, value: /run/evictd/client/ca.crt}
@@ -66,14 +74,17 @@ spec:
             httpGet: {path: /healthz, port: evictd-metrics}
             timeoutSeconds: 6
           resources:
-            requests: {cpu: 250m, memory: 512Mi}
-            limits: {memory: 512Mi}
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 250m
+              memory: 512Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            # Mount the folders: a subPath mount never sees a change.
+            # Mount whole folders: a subPath mount never sees a change.
             - {name: config, mountPath: /etc/evictd, readOnly: true}
             - {name: client, mountPath: /run/evictd/client, readOnly: true}
             - {name: server, mountPath: /run/evictd/server, readOnly: true}
@@ -81,10 +92,10 @@ spec:
 
       volumes:
         - name: config
-          configMap: {name: evictd}
+          configMap: {name: "evictd"}
         - name: client
-          secret: {secretName: evictd-client, defaultMode: 0440}
+          secret: {secretName: "evictd-client", defaultMode: 0440}
         - name: server
-          secret: {secretName: evictd-server, defaultMode: 0440}
+          secret: {secretName: "evictd-server", defaultMode: 0440}
         - name: state
           emptyDir: {sizeLimit: 1Mi}

@@ -1,20 +1,26 @@
+# Written from the Helm chart by `make manifests`. Edit your own copy freely.
 # Gives pod 0 the name trainers-0.trainers, where torchrun's nodes meet.
 apiVersion: v1
 kind: Service
 metadata:
-  name: trainers
+  name: "trainers"
+  labels:
+    app.kubernetes.io/name: trainers
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
-  selector: {app.kubernetes.io/name: trainers}
+  selector:
+    app.kubernetes.io/name: trainers
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: trainers
+  name: "trainers"
+  labels:
+    app.kubernetes.io/name: trainers
 spec:
   completionMode: Indexed
-  completions: 2  # change it together with parallelism and --nnodes
+  completions: 2  # always the same as parallelism and --nnodes
   parallelism: 2
   backoffLimit: 0  # one node cannot rejoin a static rendezvous
   template:
@@ -22,20 +28,21 @@ spec:
       labels:
         app.kubernetes.io/name: trainers
     spec:
-      subdomain: trainers
+      subdomain: "trainers"
       restartPolicy: Never
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
+        fsGroup: 65532
+        runAsGroup: 65532
         runAsNonRoot: true
         runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile:
+          type: RuntimeDefault
 
       containers:
         - name: trainer
-          image: evictd-trainer
+          image: "evictd-trainer:0.1.0"
           command:
             - torchrun
             - --nnodes=2
@@ -50,10 +57,14 @@ spec:
             - {name: EVICTD_TLS_CA, value: /run/evictd/client/ca.crt}
             - {name: EVICTD_TOKEN_FILE, value: /run/evictd/client/token}
             - {name: EVICTD_REQUIRED, value: "1"}  # fail with the cause, rather than train without a budget
-            - {name: EVICTD_START_TIMEOUT, value: "600"}  # the coordinator's pod may yet need a node and its image
-          resources:
-            requests: {cpu: "1", memory: 2Gi, ephemeral-storage: 1Gi}
-            limits: {memory: 2Gi}  # the agent reports this limit as its host's memory
+            - {name: EVICTD_START_TIMEOUT, value: "600"}
+          resources:  # the agent reports the memory limit as its host's memory
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: "1"
+              ephemeral-storage: 1Gi
+              memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -65,7 +76,7 @@ spec:
 
       volumes:
         - name: evictd-client
-          secret: {secretName: evictd-client, defaultMode: 0440}
+          secret: {secretName: "evictd-client", defaultMode: 0440}
         - name: scratch
           emptyDir: {}
         # A trainer cannot see this limit, and past it the kubelet evicts the pod. Keep it well over twice disk_target.

@@ -1,0 +1,1 @@
+../../../prometheus/pod-monitor.yaml

@@ -1,0 +1,46 @@
+{{- if eq .Values.mode "coordinator" }}
+{{- $name := include "evictd.name" . | quote }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "evictd.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "evictd.labels" . | nindent 4 }}
+  ports:
+    - {name: grpc, port: 7451}
+---
+# A StatefulSet never runs two copies of a pod, and two coordinators would each grant the whole ceiling.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "evictd.labels" . | nindent 4 }}
+spec:
+  serviceName: {{ $name }}
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "evictd.labels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "evictd.labels" . | nindent 8 }}
+      {{- with pick .Values.config "observe" "job" "log_format" }}
+      annotations:
+        # The daemon reads these only at its start, so a change must replace the pod.
+        evictd/restart-settings: {{ toJson . | quote }}
+      {{- end }}
+    spec:
+      {{- include "evictd.podSettings" (list . .Values.daemon) | nindent 6 }}
+
+      containers:
+        {{- include "evictd.container" . | nindent 8 }}
+
+      volumes:
+        {{- include "evictd.volumes" . | nindent 8 }}
+{{- end }}
