@@ -31,7 +31,7 @@ class DiskPlan:
     target: int | None
     tables: dict[str, SpilledTable]
     rank_bytes: list[int]
-    """The most that each rank's files take."""
+    """What each rank's files take, with each table at its share of the disk."""
     host_bytes: list[int]
     wait_seconds_each_step: float
     """On the busiest host, if no restored row is cached or prefetched."""

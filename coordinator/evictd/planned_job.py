@@ -16,6 +16,8 @@ MAX_RANKS = 16_384
 MAX_DIM = 65_536
 DEFAULT_BATCH_SIZE = 512
 DEFAULT_DISK_READS = 100_000
+DEFAULT_ROW_SKEW = 1.1
+"""For hashed IDs it is five standard deviations, once a shard has 2,500 rows."""
 
 _ELEMENT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _STATIC_ONLY_KEYS = ("kernel", "optimizer", "dtype", "cache_load_factor")
@@ -70,6 +72,8 @@ class PlannedTable:
 class PlannedJob:
     hosts: Hosts
     dense_bytes: int
+    row_skew: float
+    """The most rows that a row shard holds, as a multiple of an even part."""
     tables: list[PlannedTable]
 
 
@@ -78,7 +82,7 @@ def read_planned_job(path: str | Path) -> PlannedJob:
     root = read_toml(path)
     hosts = _read_hosts(root)
     model = root.section("model")
-    model.allow_only(("batch_size", "dense_parameters", "dense_buffers"))
+    model.allow_only(("batch_size", "dense_parameters", "dense_buffers", "row_skew"))
     size = partial(parse_size, minimum=0)
     dense = accounting.dense_bytes(
         model.get("dense_parameters", size) or 0, model.get("dense_buffers", size) or 0
@@ -87,7 +91,8 @@ def read_planned_job(path: str | Path) -> PlannedJob:
     tables = [_read_table(name, table, hosts, batch_size) for name, table in table_sections(root).items()]
     if not tables:
         raise root.error("tables", "is missing; add a [tables.NAME] section for each table")
-    return PlannedJob(hosts=hosts, dense_bytes=dense, tables=tables)
+    row_skew = model.get("row_skew", _parse_skew) or DEFAULT_ROW_SKEW
+    return PlannedJob(hosts=hosts, dense_bytes=dense, row_skew=row_skew, tables=tables)
 
 
 def _required(section: Section, key: str, parse: Parser[Value], hint: str) -> Value:
@@ -160,6 +165,12 @@ def _read_table(name: str, section: Section, hosts: Hosts, batch_size: int) -> P
         cache_load_factor=section.get("cache_load_factor", parse_fraction)
         or accounting.DEFAULT_CACHE_LOAD_FACTOR,
     )
+
+
+def _parse_skew(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 1:
+        raise InputError(f"{value!r:.60} is not allowed; write a number of 1 or more, or inf for any skew")
+    return float(min(value, MAX_RANKS))
 
 
 def _parse_pooling_factors(value: object) -> list[float]:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from evictd.config import Config, load_config, offline_tables
 from evictd.offline_disk import disk_rule, index_of
+from evictd.planned_bounds import Bound, WorstCase
 from evictd.planned_disk import DiskPlan, plan_disk, room_on_disk
 from evictd.planned_job import Blocks, Hosts, PlannedJob, PlannedTable, read_planned_job
+from evictd.planned_tier import Tier
 from evictd_core import accounting
 from evictd_core.accounting import StaticTable, cut_into_shards
-from evictd_core.balance import balance
 from evictd_core.errors import InputError
 from evictd_core.footprint import TierUse, usable
 from evictd_core.rule import Rule, TableRule
@@ -39,6 +40,20 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """The DDR of each rank and host at its worst, as `planned_bounds` has it."""
+
+    ceiling: int
+    row_skew: float
+    ranks: list[Load]
+    hosts: list[Load]
+    hard_ranks: list[Load]
+    hard_hosts: list[Load]
+    disk: Bound | None
+    """None unless tables spill, and something limits their rows on disk."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlacedTable:
     table: PlannedTable
     ranks: list[int]
@@ -59,9 +74,11 @@ class Plan:
     host_ddr: list[Load]
     disk: DiskPlan | None = None
     """None unless a table spills or there is a disk target."""
+    bounds: Bounds | None = None
+    """None under `observe`, which limits nothing."""
 
     def problems(self) -> list[str]:
-        """What does not fit, and by how much."""
+        """What does not fit with each table at its share, and by how much."""
         tiers = (("host", "DDR", self.host_ddr), ("rank", "HBM", self.rank_hbm))
         problems = [
             f"{holder} {number} is {format_size(load.excess)} over: it needs {format_size(load.used)} "
@@ -79,9 +96,26 @@ class Plan:
         starved = [placed.table.name for placed in self.tables if not placed.size]
         return problems + [f"nothing is left for the dynamic table {name!r}" for name in starved]
 
+    def risks(self) -> list[str]:
+        """What does not fit at the bound."""
+        if not self.bounds:
+            return ["observe = true limits nothing, so the tables have no bound"]
+        risks = [
+            f"host {number} may need {format_size(load.used)} of DDR, and {format_size(load.usable)} is usable"
+            for number, load in enumerate(self.bounds.hosts)
+            if load.excess
+        ]
+        if self.bounds.disk and (disk := self.hosts.disk):
+            risks += [
+                f"host {number} may need {format_size(needed)} of disk, and has {format_size(disk)}"
+                for number, needed in enumerate(self.bounds.disk.hosts)
+                if needed > disk
+            ]
+        return risks
+
 
 def make_plan(path: str | Path) -> Plan:
-    """Plan the job of a config file. Each dynamic table counts at its full share."""
+    """Plan the job of a config file: with each dynamic table at its share, and at the worst."""
     config, job = load_config(path), read_planned_job(path)
     rules = offline_tables(config, path)
     for rule in rules:
@@ -91,7 +125,7 @@ def make_plan(path: str | Path) -> Plan:
                 "set trigger_count to the IDs that it will hold, and row_bytes"
             )
     target = _automatic_target(config, job) if config.memory_target == "auto" else config.memory_target
-    on_disk = disk_rule(config, Rule(rules, target), path)
+    on_disk = disk_rule(config, in_memory := Rule(rules, target), path)
     spilled = room_on_disk(job, on_disk)
     indexes = {table.name: _index(table, job.hosts) for table in job.tables if table.name in spilled}
     ids = {rule.name: rule.trigger_count or 0 for rule in rules}
@@ -102,6 +136,9 @@ def make_plan(path: str | Path) -> Plan:
     held = {name: share + index_bytes.get(name, 0) for name, share in shares.items()}
     blocks = _place(job, held)
     plan = _add_up(config, job, target, held, blocks)
+    if not config.observe:
+        worst = WorstCase(config, job, blocks, in_memory, on_disk, indexes)
+        plan = replace(plan, bounds=_bounds(plan, job, worst))
     if not (config.disk_target or spilled):
         return plan
     rows_bytes = (
@@ -122,6 +159,25 @@ def make_plan(path: str | Path) -> Plan:
         ),
     )
     return replace(plan, tables=[replace(p, size=_size(p.table, shares)) for p in plan.tables], disk=disk)
+
+
+def _bounds(plan: Plan, job: PlannedJob, worst: WorstCase) -> Bounds:
+    def loads(at_shares: Sequence[Load], sizes: Sequence[int]) -> list[Load]:
+        return [
+            replace(load, dynamic=size, copies=size * plan.checkpoint_copies)
+            for load, size in zip(at_shares, sizes, strict=True)
+        ]
+
+    bound, hard = worst.bound(), worst.hard_bound()
+    return Bounds(
+        ceiling=worst.ceiling,
+        row_skew=job.row_skew,
+        ranks=loads(plan.rank_ddr, bound.ranks),
+        hosts=loads(plan.host_ddr, bound.hosts),
+        hard_ranks=loads(plan.rank_ddr, hard.ranks),
+        hard_hosts=loads(plan.host_ddr, hard.hosts),
+        disk=worst.disk_bound(),
+    )
 
 
 def _index(table: PlannedTable, hosts: Hosts) -> TableRule:
@@ -168,56 +224,8 @@ def _place(job: PlannedJob, shares: Mapping[str, int]) -> dict[str, Blocks]:
         tiers.setdefault(in_hbm, []).append(table)
     placed: dict[str, Blocks] = {}
     for tables in tiers.values():
-        placed |= _Tier(job.hosts, {table.name: _size(table, shares) for table in tables}).place(tables)
+        placed |= Tier(job.hosts, {table.name: _size(table, shares) for table in tables}).place(tables)
     return placed
-
-
-class _Tier:
-    """One tier of all ranks, as it fills."""
-
-    def __init__(self, hosts: Hosts, sizes: Mapping[str, int]) -> None:
-        self._hosts = hosts
-        self._sizes = sizes
-        self._loads = [0] * hosts.world_size
-        self._placed: dict[str, Blocks] = {}
-
-    def place(self, tables: Sequence[PlannedTable]) -> dict[str, Blocks]:
-        everyone = list(range(self._hosts.world_size))
-        free: dict[str, list[PlannedTable]] = {sharding: [] for sharding in accounting.SHARDING_TYPES}
-        for table in tables:
-            if table.blocks:
-                self._put(table, table.blocks)
-            elif table.sharding in ("row_wise", "data_parallel"):
-                self._placed[table.name] = [everyone]  # the same load on every rank, so it tips no balance
-            else:
-                free[table.sharding].append(table)
-
-        # Ranks share their host's DDR, so each host gets one table before any gets a second.
-        ranks = [[rank] for rank in sorted(everyone, key=lambda rank: rank % self._hosts.ranks_each)]
-        hosts = [self._hosts.ranks_of(host) for host in range(self._hosts.count)]
-        self._spread(free["table_wise"], ranks)
-        self._spread(free["table_row_wise"] + free["grid_shard"], hosts)
-        for table in free["table_column_wise"]:
-            self._spread([table], [[rank] for rank in min(hosts, key=self._load)])
-        self._spread(free["column_wise"], ranks)
-        return self._placed
-
-    def _spread(self, tables: Sequence[PlannedTable], places: Blocks) -> None:
-        """Balance the tables' column blocks over places, of which the emptiest is served first."""
-        sizes = [self._sizes[t.name] // t.block_count for t in tables for _ in range(t.block_count)]
-        places = sorted(places, key=self._load)
-        chosen = (places[number] for _, number in balance(sizes, len(places)))
-        for table in tables:
-            self._put(table, [next(chosen) for _ in range(table.block_count)])
-
-    def _put(self, table: PlannedTable, blocks: Blocks) -> None:
-        self._placed[table.name] = blocks
-        for block in blocks:
-            for rank in block:
-                self._loads[rank] += self._sizes[table.name] // (len(blocks) * len(block))
-
-    def _load(self, ranks: Sequence[int]) -> int:
-        return sum(self._loads[rank] for rank in ranks)
 
 
 def _dynamic_bytes(

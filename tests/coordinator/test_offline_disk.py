@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from evictd.cli.main import cli
 from evictd.config import load_config
 from evictd.planning import make_plan
-from evictd_core.spill import FIXED_BYTES
+from evictd_core.spill import FIXED_BYTES, INDEX_ROW_BYTES
 
 CONFIG = """\
 version = 3
@@ -39,6 +39,8 @@ ranks = 0
 trigger_count = 10_000_000
 row_bytes = 100
 """
+INDEX = INDEX_ROW_BYTES * (37_500_000 + 10_000_000) + 5 * FIXED_BYTES
+ITEM_ROWS = (10**9 - INDEX) // 5 // 200
 
 
 @pytest.fixture
@@ -75,7 +77,7 @@ def test_check_splits_the_disk_target_over_the_tables_that_spill(run):
 def test_explain_takes_the_index_off_memory_and_judges_the_disk(run):
     spilled = ("--spilled", "user=30000000", "--spilled", "item=20000000")
     made = run("explain", *spilled, "--json")
-    assert sum(made["shares"].values()) == 10**9 - 4 * 50_000_000 - 2 * FIXED_BYTES
+    assert sum(made["shares"].values()) == 10**9 - INDEX_ROW_BYTES * 50_000_000 - 2 * FIXED_BYTES
     assert (made["evict"], made["disk"]["drop"]) == ({}, {"item": 9_000_000})
     assert "sparse fires (disk)" in run("explain", *spilled)
     assert "The index of spilled rows and any" in run("explain", "--spilled", "user=250000000")
@@ -83,22 +85,22 @@ def test_explain_takes_the_index_off_memory_and_judges_the_disk(run):
 
 def test_plan_shows_the_rows_in_both_tiers_and_the_disk_that_each_needs(run):
     made = run("plan", "--json")
-    index = 4 * (37_500_000 + 10_000_000) + 5 * FIXED_BYTES
     assert made["disk"]["tables"]["item"] == {
-        "rows_in_memory": (10**9 - index) // 5 // 200,
+        "rows_in_memory": ITEM_ROWS,
         "rows_on_disk": 10_000_000,
         "rows_dropped": None,
         "restored_each_step": 1895,  # of 4 × 512 lookups, as 10 M of 10.8 M rows are on disk
         "disk_share": 2_500_000_000,
-        "index_bytes": 40_000_000 + FIXED_BYTES,
+        "index_bytes": INDEX_ROW_BYTES * 10_000_000 + FIXED_BYTES,
     }
-    assert sum(table["share"] for table in made["tables"].values()) == 10**9 - index
+    assert sum(table["share"] for table in made["tables"].values()) == 10**9 - INDEX
     assert sum(rank["ddr"]["dynamic"] for rank in made["ranks"]) == 10**9
     assert made["disk"]["rank_bytes"] == [8_750_000_000, *[3_750_000_000] * 3]
     assert made["disk"]["host_bytes"] == [12_500_000_000, 7_500_000_000]
     text = run("plan")
-    assert "1–3 3.5 GiB" in text
-    assert "item 809,989 10,000,000 – 1,895 2.3 GiB" in text
+    assert "3 3.5 GiB" in text
+    assert made["disk_bound"]["ranks"][0] > 2 * 10**10 > made["disk_bound"]["ranks"][3]
+    assert f"item {ITEM_ROWS:,} 10,000,000 – 1,895 2.3 GiB" in text
     assert "A step waits up to 28.6 ms for the disk, at 100,000 reads a second" in text
 
 
@@ -106,8 +108,8 @@ def test_plan_shows_the_rows_in_both_tiers_and_the_disk_that_each_needs(run):
     ("distinct_ids", "fates"),
     [
         (500_000, (500_000, 0, 0, 0)),
-        (1_619_978, (809_989, 809_989, 0, 1024)),
-        (20_000_000, (809_989, 10_000_000, 9_190_011, 1024)),
+        (2 * ITEM_ROWS, (ITEM_ROWS, ITEM_ROWS, 0, 1024)),
+        (20_000_000, (ITEM_ROWS, 10_000_000, 10_000_000 - ITEM_ROWS, 1024)),
     ],
 )
 def test_plan_tells_what_becomes_of_the_ids_that_a_table_will_see(run, distinct_ids, fates):
@@ -127,7 +129,10 @@ def test_without_a_disk_target_plan_keeps_every_id(tmp_path):
         'memory_target = "1MB"\nhosts = {ddr = "1GiB", disk_reads = 1000}\n'
         "tables.t = {row_bytes = 100, spill = true, distinct_ids = 100_000}"
     )
-    disk, in_memory = make_plan(tmp_path / "evictd.toml").disk, (10**6 - 4 * 100_000 - FIXED_BYTES) // 100
+    disk, in_memory = (
+        make_plan(tmp_path / "evictd.toml").disk,
+        (10**6 - INDEX_ROW_BYTES * 100_000 - FIXED_BYTES) // 100,
+    )
     assert (disk.tables["t"].rows_on_disk, disk.tables["t"].rows_dropped) == (100_000 - in_memory, 0)
     assert (disk.host_bytes, disk.warnings) == ([2 * 100 * 100_000], [])
     assert disk.wait_seconds_each_step == pytest.approx(512 * (1 - in_memory / 100_000) / 1000, rel=0.01)

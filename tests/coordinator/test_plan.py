@@ -37,7 +37,8 @@ def test_the_example_fits_and_shows_every_tier():
     assert status == 0
     assert "user dynamic row_wise 0–3 160.0 GiB" in rows
     assert "HBM of each rank: 34.0 GiB usable" in rows
-    assert "0 180.0 GiB – – – 180.0 GiB ████████░░ 83%" in rows
+    assert "host 0–1 258.0 GiB 258.0 GiB █████████░ 95% 330.0 GiB" in rows
+    assert "0 180.0 GiB – – – 180.0 GiB ███████░░░ 66%" in rows
     assert rows[-1] == "It fits."
 
 
@@ -106,6 +107,27 @@ def test_it_says_what_does_not_fit_and_by_how_much(config):
     assert (status, made["fits"], made["hosts"][1]["ddr"]["excess"]) == (1, False, 2 * GiB)
 
 
+def test_a_bound_that_does_not_fit_is_a_warning_and_counts_the_copies(config):
+    text = "checkpoint_copies = 1\n" + TWO_BY_TWO.replace("8GiB", "50GiB") + dynamic_tables(a=1, b=1)
+    status, printed = run(config(text))
+    assert status == 0
+    assert "its share, but:\n  host 0 may need 110.0 GiB of DDR, and 85.0 GiB is usable" in printed
+    _, made = run(config(text), "--json")
+    assert (made["fits"], made["fits_at_bound"], made["ceiling"]) == (True, False, 55 * GiB)
+    rank = made["ranks"][0]
+    assert [rank[key]["copies"] for key in ("ddr", "ddr_bound", "ddr_hard_bound")] == [
+        25 * GiB,
+        *[55 * GiB] * 2,
+    ]
+    assert made["ranks"][1]["ddr_bound"]["dynamic"] == 0
+
+
+def test_an_observer_has_no_bound(config):
+    _, made = run(config("observe = true\n" + TWO_BY_TWO + dynamic_tables(a=1)), "--json")
+    assert (made["fits_at_bound"], made["hosts"][0]["ddr_bound"]) == (False, None)
+    assert made["risks"] == ["observe = true limits nothing, so the tables have no bound"]
+
+
 def test_auto_takes_what_the_hosts_have_left(config):
     text = TWO_BY_TWO.replace('"8GiB"', '"auto"') + '[model]\ndense_parameters = "2.5GiB"\n'
     made = make_plan(config(text + dynamic_tables(a=3, b=1)))
@@ -163,6 +185,7 @@ def test_names_stay_text(config):
         ("checkpoint_copies = true\n" + TWO_BY_TWO, "checkpoint_copies: True is not allowed; write 0, 1"),
         (TWO_BY_TWO + "dram = 1", "hosts.dram: unknown key"),
         (TWO_BY_TWO.replace("count = 2", "count = 1e9"), "at most 16,384"),
+        (TWO_BY_TWO + "[model]\nrow_skew = 0.5\n[tables.a]", "model.row_skew: 0.5 is not allowed"),
         (TWO_BY_TWO + "[model]\nbatch_size = 0", "model.batch_size: 0 is not allowed"),
         *[
             (f"{TWO_BY_TWO}[tables.a]\n{keys}", f"tables.a{problem}")

@@ -1,6 +1,6 @@
 """`evictd plan`: whether a job will fit its hosts, before it starts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -11,9 +11,10 @@ from rich.text import Text
 
 from evictd.cli.output import bar, console, grid, json_option, print_json
 from evictd.config import describe_reserve
+from evictd.planned_bounds import Bound
 from evictd.planned_disk import DiskPlan, SpilledTable
 from evictd.planned_job import Hosts
-from evictd.planning import Load, PlacedTable, Plan, make_plan
+from evictd.planning import Bounds, Load, PlacedTable, Plan, make_plan
 from evictd_core.accounting import PLAN_VERSION
 from evictd_core.errors import printable
 from evictd_core.spill import MOST_DISK_USE
@@ -26,10 +27,11 @@ _MOST_PROBLEMS_SHOWN = 10
 @click.argument("config", type=click.Path(path_type=Path))
 @json_option
 def plan(config: Path, as_json: bool) -> None:
-    """Place the tables, and show each rank's memory.
+    """Place the tables, and bound each rank's memory.
 
     CONFIG describes the job under [hosts], [model] and [tables.NAME]; no job need be running. The exit
-    status is 1 if something does not fit. The TorchRec sharders take the JSON as their plan.
+    status is 1 if something does not fit with the tables at their shares. The TorchRec sharders
+    take the JSON as their plan.
     """
     made = make_plan(config)
     if as_json:
@@ -56,22 +58,35 @@ def _document(made: Plan) -> dict[str, object]:
             entry["cache_load_factor"] = placed.table.cache_load_factor
         return entry | {"kernel": placed.table.kernel, "bytes": placed.size}
 
+    def ddr(at_shares: Load, bounds: tuple[Load, Load] | None) -> dict[str, object]:
+        bound, hard = map(tier, bounds) if bounds else (None, None)
+        return {"ddr": tier(at_shares), "ddr_bound": bound, "ddr_hard_bound": hard}
+
+    worst = made.bounds
     return {
         "version": PLAN_VERSION,
         "fits": not made.problems(),
         "problems": made.problems(),
+        "fits_at_bound": not (made.problems() or made.risks()),
+        "risks": made.risks(),
         "memory_target": made.memory_target,
+        "ceiling": worst and worst.ceiling,
         "checkpoint_copies": made.checkpoint_copies,
         "world_size": made.hosts.world_size,
         "ranks_each": made.hosts.ranks_each,
         "tables": {placed.table.name: table(placed) for placed in made.tables},
         "ranks": [
-            {"rank": rank, "host": rank // made.hosts.ranks_each, "ddr": tier(ddr)}
+            {"rank": rank, "host": rank // made.hosts.ranks_each}
+            | ddr(load, (worst.ranks[rank], worst.hard_ranks[rank]) if worst else None)
             | ({"hbm": tier(made.rank_hbm[rank])} if made.rank_hbm else {})
-            for rank, ddr in enumerate(made.rank_ddr)
+            for rank, load in enumerate(made.rank_ddr)
         ],
-        "hosts": [{"host": host, "ddr": tier(ddr)} for host, ddr in enumerate(made.host_ddr)],
+        "hosts": [
+            {"host": host} | ddr(load, (worst.hosts[host], worst.hard_hosts[host]) if worst else None)
+            for host, load in enumerate(made.host_ddr)
+        ],
         "disk": made.disk and asdict(made.disk),
+        "disk_bound": asdict(worst.disk) if worst and worst.disk else None,
     }
 
 
@@ -102,20 +117,53 @@ def _show(made: Plan) -> None:
             parts = ["dynamic", "static", "dense", "KJT", "used"]
             if any(load.copies for load in loads):
                 parts.insert(1, "copies")
-            screen.print(grid((holder, *parts, "of usable"), _rows(loads, parts)))
+            screen.print(grid((holder, *parts, "of usable"), _runs(_cells(load, parts) for load in loads)))
 
+    if made.bounds:
+        _show_bounds(screen, made.bounds, made.hosts)
     if made.disk:
-        _show_disk(screen, made.disk, made.hosts)
+        _show_disk(screen, made.disk, made.bounds.disk if made.bounds else None, made.hosts)
 
-    problems = made.problems()
-    screen.print("\nIt does not fit:" if problems else "\nIt fits.", style="red" if problems else "green")
+    if problems := made.problems():
+        screen.print("\nIt does not fit:", style="red")
+    elif problems := made.risks():
+        screen.print("\nIt fits while each table keeps to its share, but:", style="yellow")
+    else:
+        screen.print("\nIt fits.", style="green")
     for problem in problems[:_MOST_PROBLEMS_SHOWN]:
         screen.print(f"  {printable(problem)}")
     if len(problems) > _MOST_PROBLEMS_SHOWN:
         screen.print(f"  and {len(problems) - _MOST_PROBLEMS_SHOWN:,} more, which --json lists")
 
 
-def _show_disk(screen: Console, disk: DiskPlan, hosts: Hosts) -> None:
+def _show_bounds(screen: Console, bounds: Bounds, hosts: Hosts) -> None:
+    holders = {"rank": (bounds.ranks, bounds.hard_ranks), "host": (bounds.hosts, bounds.hard_hosts)}
+    rows = [
+        [f"{holder} {numbers}", *cells]
+        for holder in _holders(hosts)
+        for numbers, *cells in _runs(
+            [
+                *map(format_size, (load.dynamic, load.used)),
+                bar(load.used, load.usable),
+                format_size(hard.used),
+            ]
+            for load, hard in zip(*holders[holder], strict=True)
+        )
+    ]
+    screen.print(f"\nUpper bounds on DDR, under a ceiling of {format_size(bounds.ceiling)}", style="bold")
+    screen.print(grid(("", "dynamic", "bound", "of usable", "hard bound"), rows))
+    screen.print(
+        "The bound lets a table take all the room of its TBE. It assumes that the job\n"
+        "grows by less than ceiling − target while an eviction is on its way, and that\n"
+        f"no row shard holds over {bounds.row_skew:,g}× an even part. The hard bound assumes neither."
+    )
+
+
+def _holders(hosts: Hosts) -> list[str]:
+    return ["rank", "host"] if hosts.ranks_each > 1 else ["rank"]
+
+
+def _show_disk(screen: Console, disk: DiskPlan, bound: Bound | None, hosts: Hosts) -> None:
     if disk.tables:
         index = format_size(sum(table.index_bytes for table in disk.tables.values()))
         target = f"Disk target {format_size(disk.target)}" if disk.target else "No disk target"
@@ -129,13 +177,17 @@ def _show_disk(screen: Console, disk: DiskPlan, hosts: Hosts) -> None:
             "That and the restores hold if all IDs are equally likely, and none is cached.\n"
             "`evictd replay --spill FOLDER` measures both on a real log."
         )
-        needs = {"rank": disk.rank_bytes} | ({"host": disk.host_bytes} if hosts.ranks_each > 1 else {})
-        for holder, sizes in needs.items():
+        needs = {"rank": disk.rank_bytes, "host": disk.host_bytes}
+        worst = {"rank": bound.ranks, "host": bound.hosts} if bound else {}
+        for holder in _holders(hosts):
             screen.print(
                 f"\nDisk of each {holder}: files take up to {MOST_DISK_USE}× their rows", style="bold"
             )
-            runs = groupby(enumerate(map(format_size, sizes)), key=lambda pair: pair[1])
-            screen.print(grid((holder, "needs"), ((_spans([n for n, _ in run]), size) for size, run in runs)))
+            rows = _runs(
+                [format_size(size), format_size(worst[holder][number]) if worst else "none"]
+                for number, size in enumerate(needs[holder])
+            )
+            screen.print(grid((holder, "at shares", "bound"), rows))
     for warning in disk.warnings:
         screen.print(printable(f"Warning: {warning}"), style="yellow")
 
@@ -146,16 +198,15 @@ def _spilled_cells(table: SpilledTable) -> list[str]:
     return [*("–" if count is None else f"{count:,}" for count in counts), share]
 
 
-def _rows(loads: Sequence[Load], parts: Sequence[str]) -> Iterator[list[str | Text]]:
-    """A row for each run of neighbours that read the same."""
+def _cells(load: Load, parts: Sequence[str]) -> list[str | Text]:
+    sizes = (getattr(load, part.lower()) for part in parts)
+    return [*(format_size(size) if size else "–" for size in sizes), bar(load.used, load.usable)]
 
-    def cells(number: int) -> tuple[list[str], Text]:
-        load = loads[number]
-        sizes = (getattr(load, part.lower()) for part in parts)
-        return [format_size(size) if size else "–" for size in sizes], bar(load.used, load.usable)
 
-    for (sizes, gauge), numbers in groupby(range(len(loads)), key=cells):
-        yield [_spans(list(numbers)), *sizes, gauge]
+def _runs(rows: Iterable[list[str | Text]]) -> Iterator[list[str | Text]]:
+    """A row for each run of neighbours that read the same, led by their numbers."""
+    for cells, run in groupby(enumerate(rows), key=lambda pair: pair[1]):
+        yield [_spans([number for number, _ in run]), *cells]
 
 
 def _spans(numbers: Sequence[int]) -> str:
