@@ -15,23 +15,27 @@ import pytest
 from click.testing import CliRunner
 
 from evictd.cli.main import cli
+from evictd.cli.serve import serve
+from evictd.config import load_config
 from evictd.trials.demo.model import BATCH_SIZE, make_tbe
 from evictd.trials.synthetic import drifting_events
+from evictd_core import spill
 from tests.support.daemon import EVICTD, Daemon, evictd
 from tests.support.waiting import wait_until
 
-EVENTS = 30_001  # the last batch has an odd size
+EVENTS = 14_001  # the last batch has an odd size
+(SPEC,) = make_tbe(["any"], 0).table_specs()
+TARGET = 900 * SPEC.row_bytes + 4 * SPEC.fixed_bytes
 
 
 @pytest.fixture
 def ratings(tmp_path):
-    """A Parquet log out of time order, with string IDs and empty cells, and its IDs in time order."""
+    """A Parquet log out of time order, whose items are bags of none, one or two strings; and its bags in time order."""
     (events,) = drifting_events(tmp_path, events=EVENTS).batches(EVENTS)
-    ids = {
-        "user": events.ids["user"].tolist(),
-        "item": [None if item % 50 == 0 else f"sku-{item:x}" for item in events.ids["item"].tolist()],
-    }
-    table = pa.table(ids | {"stars": events.labels * 20, "time": np.arange(EVENTS)})
+    users, items = (events.ids[name].tolist() for name in ("user", "item"))
+    bags = [[f"sku-{item:x}", f"shop-{item % 9}"][: min(item % 50, 1 + item % 2)] for item in items]
+    ids = {"user": [[user] for user in users], "item": bags}
+    table = pa.table({"user": users, "item": bags, "stars": events.labels * 20, "time": np.arange(EVENTS)})
     pq.write_table(table.take(np.random.default_rng(0).permutation(EVENTS)), tmp_path / "ratings.parquet")
     columns = ["--id-columns", "user,item", "--label-column", "stars", "--time-column", "time"]
     return ["--data", tmp_path / "ratings.parquet", *columns], ids
@@ -75,11 +79,11 @@ def all_gone(processes):
 
 def test_a_model_learns_while_its_tables_are_held_to_the_budget(ratings):
     arguments, ids = ratings
-    result = evictd("demo", *arguments, "--memory-target", "128KiB", "--json", env={"EVICTD_OBSERVE": "true"})
+    result = evictd("demo", *arguments, "--memory-target", TARGET, "--json", env={"EVICTD_OBSERVE": "true"})
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
-    assert (found["events"], found["memory_target"], found["synthetic"]) == (EVENTS, 128 * 1024, False)
-    assert 128 * 1024 < found["peak_bytes"] <= found["ceiling"] == 128 * 1024 * 11 // 10
+    assert (found["events"], found["memory_target"], found["synthetic"]) == (EVENTS, TARGET, False)
+    assert TARGET < found["peak_bytes"] <= found["ceiling"] == TARGET * 11 // 10
     assert found["without_eviction"]["loss"] < found["loss"] < 0.9 * found["baseline_loss"]
     assert (
         found["evictions"]
@@ -88,11 +92,10 @@ def test_a_model_learns_while_its_tables_are_held_to_the_budget(ratings):
     )
 
     # Without eviction, each distinct ID has exactly one row in the whole job, and misses in its first batch alone.
-    spec = make_tbe(["any"], 0).table_specs()[0]
     rows = misses = 0
     for name, column in ids.items():
         first_batch = {}
-        looked_up = [(id_, event // BATCH_SIZE) for event, id_ in enumerate(column) if id_ is not None]
+        looked_up = [(id_, event // BATCH_SIZE) for event, bag in enumerate(column) for id_ in bag]
         misses += sum(first_batch.setdefault(id_, batch) == batch for id_, batch in looked_up)
         rows += len(first_batch)
         table = found["tables"][name]
@@ -100,12 +103,20 @@ def test_a_model_learns_while_its_tables_are_held_to_the_budget(ratings):
         assert found["metrics"][name] == {key: table[key] for key in ("ids", "bytes", "evicted")}
         assert table["ids"] < len(first_batch) <= table["ids"] + table["evicted"] + table["turned_away"]
     lookups = sum(table["lookups"] for table in found["tables"].values())
-    assert found["without_eviction"]["peak_bytes"] == rows * spec.row_bytes + 4 * spec.fixed_bytes
+    assert found["without_eviction"]["peak_bytes"] == rows * SPEC.row_bytes + 4 * SPEC.fixed_bytes
     assert found["without_eviction"]["miss_rate"] == misses / lookups < found["miss_rate"]
 
 
 def test_with_a_disk_a_budget_costs_the_model_nothing(ratings, tmp_path):
-    result = evictd("demo", *ratings[0], "--memory-target", "192KiB", "--json", "--spill", tmp_path / "disk")
+    result = evictd(
+        "demo",
+        *ratings[0],
+        "--memory-target",
+        TARGET + 4 * spill.FIXED_BYTES,
+        "--json",
+        "--spill",
+        tmp_path / "disk",
+    )
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
     whole = found["without_eviction"]
@@ -121,7 +132,7 @@ def test_with_a_disk_a_budget_costs_the_model_nothing(ratings, tmp_path):
 def test_a_timed_run_against_a_daemon_shows_in_its_metrics(tmp_path):
     with (
         Daemon("--memory-target", "64KiB") as daemon,
-        running_demo(tmp_path, "--address", daemon.address, "--duration", "3s") as demo,
+        running_demo(tmp_path, "--address", daemon.address, "--duration", "2s") as demo,
     ):
         trainers = children_once(demo, "eviction 1:")
         assert len(trainers) == daemon.metric("evictd_workers", state="live") == 2
@@ -162,9 +173,25 @@ def starting_children(demo):
     )
 
 
-def test_the_children_stop_even_if_the_demo_is_killed(tmp_path):
-    with running_demo(tmp_path, "--duration", "4m") as demo:
+def test_the_daemon_gets_its_settings_and_all_stop_even_if_the_demo_is_killed(tmp_path):
+    (log := tmp_path / "ratings.dat").write_text("1::20::5\n2::20::3\n")
+    data = [
+        "--data",
+        log,
+        "--columns",
+        "user,item,stars",
+        "--id-columns",
+        "user,item",
+        "--label-column",
+        "stars",
+    ]
+    with running_demo(tmp_path, *data, "--duration", "4m", "--tight", "--objective", "loss") as demo:
         children = starting_children(demo)
+        (command,) = (child.cmdline() for child in children if "serve" in child.cmdline())
+        flags = serve.make_context("serve", command[command.index("serve") + 1 :]).params
+        config = load_config(None, flags)
+        assert (config.tight, config.split, config.objective) == (True, "adaptive", "loss")
+        assert "2 events from ratings.dat" in demo.output()
         demo.kill()
         wait_until(lambda: all_gone(children), "the children to stop")
 
@@ -188,6 +215,8 @@ def test_a_trainer_that_dies_ends_the_demo_with_one_line(tmp_path):
         (["--memory-target", "0"], "--memory-target: '0' is out of range"),
         (["--duration", "soon"], "--duration: 'soon' is not a duration"),
         (["--address", "unix:absent.sock", "--memory-target", "1MiB"], "has a budget of its own"),
+        (["--address", "unix:absent.sock", "--tight"], "has settings of its own"),
+        (["--objective", "auc"], "--objective: 'auc' is not allowed"),
         (["--address", "unix:absent.sock"], "cannot reach evictd at unix:absent.sock"),
         (["--data", "absent.csv", "--id-columns", "a", "--label-column", "b"], "absent.csv: "),
     ],

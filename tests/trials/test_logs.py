@@ -19,7 +19,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from evictd.trials.logs import delimited, read_log
+from evictd.trials import events as event_files
+from evictd.trials.logs import delimited, read_log, split_names
 from evictd_core.errors import InputError
 
 CLEAN = """\
@@ -33,7 +34,7 @@ COLUMNS = {"id_columns": ["userId", "city", "userId+city"], "label_column": "rat
 
 @pytest.fixture
 def read(tmp_path):
-    """Read text, bytes, a table or a path into {table: IDs, with None for no ID, "labels", "notes"}."""
+    """Read text, bytes, a table or a path into {table: each event's ID, None or bag, "labels", "notes"}."""
     numbers = count()
 
     def read(content, **columns):
@@ -48,13 +49,15 @@ def read(tmp_path):
             path = content
         log = read_log(path, scratch, **(columns or COLUMNS))
         (events,) = log.events.batches(log.events.events)
-        ids = {
-            table: [int(i) if there else None for i, there in zip(column, events.present[table], strict=True)]
-            for table, column in events.ids.items()
-        }
+        ids = {table: bags_of(events, table) for table in events.ids}
         return ids | {"labels": events.labels.tolist(), "notes": list(log.notes)}
 
     return read
+
+
+def bags_of(events, table):
+    bags = np.split(events.ids[table], events.lengths[table].cumsum()[:-1])
+    return [bag.tolist() if len(bag) > 1 else next(iter(bag.tolist()), None) for bag in bags]
 
 
 def one_column(*cells):
@@ -99,6 +102,7 @@ TABLE = pa.table(
 )
 EXPORTS = {
     "tabs": CLEAN.replace(",", "\t"),
+    "double colons": CLEAN.replace(",", "::"),
     "bars": CLEAN.replace(",", "|"),
     "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
     "byte-order mark": "\ufeff" + CLEAN,
@@ -135,6 +139,123 @@ EXPORTS = {
 @pytest.mark.parametrize("export", EXPORTS)
 def test_an_export_reads_as_the_clean_file(read, export):
     assert read(EXPORTS[export]) == read(CLEAN)
+
+
+NAMED = COLUMNS | {"columns": ["userId", "city", "rating", "time"]}
+ROWS = CLEAN.partition("\n")[2]
+WITHOUT_HEADER = {
+    "commas": ROWS,
+    "tabs": ROWS.replace(",", "\t"),
+    "double colons": ROWS.replace(",", "::"),
+    "double colons, from windows": ROWS.replace(",", "::").replace("\n", "\r\n\r\n").encode("cp1252"),
+    "semicolons and decimal commas": ROWS.replace(",", ";").replace(".", ","),
+    "byte-order mark": "\ufeff" + ROWS,
+    "separator ends rows": ROWS.replace("\n", ",\n"),
+    "a header after all": CLEAN.replace("userId", "USER_ID"),
+    "gzip": gzip.compress(ROWS.encode()),
+}
+
+
+@pytest.mark.parametrize("export", WITHOUT_HEADER)
+def test_named_columns_stand_for_a_header(read, export):
+    assert read(WITHOUT_HEADER[export], **NAMED) == read(CLEAN)
+
+
+@pytest.mark.parametrize("title", ["Ratings\n\n", "sep=,\n\n", "Ratings of May,,,\n,,,\n"])
+def test_a_title_above_rows_without_a_header_is_left_out_with_a_note(read, title):
+    log, clean = read(title + ROWS, **NAMED), read(CLEAN)
+    assert log == clean | {
+        "notes": ["what stands above row 3 is taken for a title, and left out", *clean["notes"]]
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        (ROWS, "userId,city,rating", "row 1 has 4 cells, but --columns has 3"),
+        (ROWS, "userId", "row 1 has 4 cells, but --columns has 1"),
+        (
+            ROWS.replace(",", "::") + "8::Rome\n",
+            "userId,b,c,d",
+            "row 4 has 2 cells, but --columns has 4: '8::Rome'",
+        ),
+        (ROWS, "a,b,c,d", "there is no column 'userId'; --columns has 'a', 'b'"),
+        (ROWS, "userId,userId,c,d", "columns 1 and 2 are both 'userId'"),
+        (ROWS, "userId,C1..C999999999999", "over at most 10,000 columns"),
+        (TABLE, "userId,b,c,d", "names its own columns; leave out --columns"),
+    ],
+)
+def test_names_that_do_not_suit_the_file_are_refused(read, content, columns, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(content, id_columns=["userId"], columns=split_names(columns))
+
+
+def test_a_row_that_reads_like_the_given_names_is_an_event(read):
+    assert read("5,6\n0,7\n", id_columns=["0"], columns=["0", "1"])["0"] == [5, 0]
+
+
+def test_a_log_like_criteos_has_tabs_empty_cells_and_hexadecimal_ids(read):
+    names = split_names("label,I1..I13,C1..C26")
+    keys = ["68fd1e64", "12345678", "1e500000", "00001e05", "00100000", "0e000000", "00000000", ""]
+    rows = [["0", *[""] * 13, *(keys[(row + column) % 8] for column in range(26))] for row in range(16)]
+    rows.append(["1", *[""] * 39])
+    text = "".join("\t".join(row) + "\n" for row in rows)
+    log = read(text, id_columns=split_names("C1..C26"), columns=names)
+    for column, name in enumerate(names[14:], start=14):
+        pairs = set(zip((row[column] for row in rows), log[name], strict=True))
+        assert len(pairs) == len(set(log[name])) == len(keys)
+        assert ("", None) in pairs
+    assert all("is empty in 3 of 17 rows" in note for note in log["notes"])
+    assert read(text, id_columns=["C26"], label_column="label", columns=names)["labels"] == [0] * 16 + [1]
+
+
+def test_a_hexadecimal_id_is_the_same_in_a_block_of_decimal_ones(read, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_SIZE", 32)
+    cells = ["1e5", "NA", "a0", *["100000", "10"] * 100, "1e5", "100000", "10", "a0", "1e05"]
+    log = read(one_column(*cells), id_columns=["id"])
+    assert len(set(zip(cells, log["id"], strict=True))) == len(set(log["id"])) == len(set(cells))
+    assert log["notes"] == ["column 'id' is empty in 1 of 208 rows, which look nothing up in it"]
+
+
+@pytest.mark.parametrize("extra", ["", "# not every line is a row\n"])
+def test_between_double_colons_quotes_commas_and_colons_are_text(read, extra):
+    text = f'1::"Great" Cats, The: 2::A|B\n{extra}2::"Open::C\n3::12" Single::C\n'
+    log = read(text, id_columns=["id", "genres"], columns=["id", "title", "genres"])
+    assert (log["id"], len(set(log["genres"]))) == ([1, 2, 3], 2)
+
+
+BAGS = [[3, 4, 3], None, [], [5, None], [6, 7]]
+
+
+@pytest.mark.parametrize(
+    "bags",
+    [
+        pa.array(BAGS),
+        pa.array(BAGS, pa.large_list(pa.uint16())),
+        pa.array(BAGS).cast(pa.list_(pa.float64())),
+        pa.array(BAGS).cast(pa.list_(pa.string())),
+        pa.array([[*(bag or []), None, None, None][:3] for bag in BAGS], pa.list_(pa.int32(), 3)),
+    ],
+    ids=lambda bags: str(bags.type),
+)
+def test_a_parquet_list_is_a_bag_that_keeps_to_its_event(read, bags):
+    table = pa.table({"seen": bags, "user": [1, 2, 3, 4, None], "time": [5, 4, 3, 2, 1]})
+    log = read(table, id_columns=["seen", "user", "user+seen"], time_column="time")
+    assert log["seen"] == [[6, 7], 5, None, None, [3, 4, 3]]
+    assert log["user"] == [None, 4, 3, 2, 1]
+    singly = read("user,seen\n4,5\n1,3\n1,4\n", id_columns=["user+seen"])["user+seen"]
+    assert log["user+seen"] == [None, singly[0], None, None, [singly[1], singly[2], singly[1]]]
+
+
+def test_bags_stay_whole_across_blocks_and_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_files, "_BLOCK_BYTES", 500)
+    random = np.random.default_rng(0)
+    bags = [random.integers(1000, size=size).tolist() for size in random.integers(2, 9, 100)]
+    order = random.permutation(100)
+    table = pa.table({"seen": bags, "time": range(100)}).take(order)
+    pq.write_table(table, tmp_path / "log", row_group_size=30)
+    log = read_log(tmp_path / "log", tmp_path, id_columns=["time", "seen"], time_column="time")
+    assert [bag for batch in log.events.batches(7) for bag in bags_of(batch, "seen")] == bags
 
 
 def test_a_folder_of_parts_is_one_log(read, tmp_path):
@@ -220,6 +341,7 @@ def test_na_among_text_is_an_id(read):
     ("cells", "note"),
     [
         ([1, 2, "about 3", 4], "row 4, column 'id': 'about 3' is text among integers"),
+        (['"[1, 2]"', "[3]"], "row 2, column 'id': '[1, 2]' is one ID; only a Parquet column"),
         (["Paris", "PARIS."], "row 3, column 'id': 'PARIS.' and 'Paris' count as different IDs"),
     ],
 )
@@ -285,7 +407,14 @@ REFUSALS = [
     ("userId,city,rating,time\n1,a,1,30/02/2024\n", "row 2, column 'time': '30/02/2024' is not a date"),
     ("userId,city,rating,time\n1,a,1,01/02/2024\n1,a,1,02/01/2024", "row 2, column 'time': '01/02/2024' may"),
     (TABLE.set_column(0, "userId", [[1.0, 2.0**60, 3.0]]), "row 2, column 'userId': 1.15"),
-    (TABLE.set_column(0, "userId", [[[1], [2], [3]]]), "column 'userId' holds list"),
+    (TABLE.set_column(0, "userId", [[[[1]], [[2]], [[3]]]]), "column 'userId' holds list<element: list"),
+    (TABLE.set_column(2, "rating", [[[1], [2], [3]]]), "column 'rating' holds lists"),
+    (TABLE.set_column(0, "userId", [[[1.0], [2.0, 2.0**60], []]]), "row 2, column 'userId': 1.15"),
+    (
+        pa.table({"userId": [[1]], "city": [[1]], "rating": [1], "time": [1]}),
+        "crosses lists with lists",
+    ),
+    (CLEAN.partition("\n")[2], "If the file has no header, name its columns with --columns"),
     (TABLE.set_column(3, "time", [[datetime(2024, 1, 1), None, None]]), "row 2, column 'time': an empty"),
     (TABLE[:0], "there are no rows"),
     (parquet(TABLE)[:-20], "damaged or cut short"),

@@ -1,17 +1,19 @@
 import json
-import os
 import re
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 from click.testing import CliRunner
 
 from evictd.cli.main import cli
-from evictd.config import load_config
+from evictd.config import Config, load_config
+from evictd.trials.replay.local_job import LocalJob
 from evictd.trials.synthetic import drifting_events
+from evictd_worker import DynamicTBE, Table
 from tests.support.daemon import evictd
 
 pytestmark = pytest.mark.xdist_group("replay")
@@ -69,7 +71,58 @@ def test_a_percentage_is_of_the_memory_that_no_eviction_needs(log):
     assert whole["memory_target"] == whole["peak_bytes"] == found["without_eviction"]["peak_bytes"]
     assert whole["miss_rate"] == found["without_eviction"]["miss_rate"] < half["miss_rate"]
     assert 2 * half["memory_target"] - whole["memory_target"] in (0, 1)
-    assert whole["tables"]["item"]["row_bytes"] == whole["tables"]["user+item"]["row_bytes"] + 4 * (32 - 8)
+    specs = DynamicTBE("tbe", [Table("item", 32), Table("user+item", 8)]).table_specs()
+    assert [whole["tables"][spec.name]["row_bytes"] for spec in specs] == [spec.row_bytes for spec in specs]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype", "flag"),
+    [("adagrad", torch.float32, "fp32"), ("adam", torch.int8, "int8"), ("sgd", torch.bfloat16, "bfloat16")],
+)
+def test_a_replay_sees_what_a_job_that_trains_sees(tmp_path, optimizer, dtype, flag):
+    (events,) = drifting_events(tmp_path, events=6000).batches(6000)
+    users, bags = events.ids["user"][::2], events.ids["item"].reshape(-1, 2)
+    pq.write_table(pa.table({"user": users, "item": bags.tolist()}), log := tmp_path / "log.parquet")
+    found = figures(log, "--memory-target", "40%", "--optimizer", optimizer, "--dtype", f"item={flag}")
+    (run,) = found["runs"]
+
+    def make_tbe():
+        return DynamicTBE("tbe", [Table("user", 8), Table("item", 8, dtype=dtype)], optimizer=optimizer)
+
+    tbe, unlimited, peak = make_tbe(), make_tbe(), 0
+    job = LocalJob([tbe], Config(memory_target=run["memory_target"]))
+    for user, item in zip(torch.tensor(users).split(100), torch.tensor(bags).split(100), strict=True):
+        inputs = {"user": user, "item": (item.flatten(), torch.arange(0, 200, 2))}
+        sum(rows.sum() for rows in tbe(inputs).values()).backward()
+        unlimited.observe(inputs)
+        peak = max(peak, tbe.nbytes)
+        job.step()
+    assert {name: own.misses for name, own in tbe.stats().items()} == {
+        name: own["misses"] for name, own in run["tables"].items()
+    }
+    assert (run["peak_bytes"], found["without_eviction"]["peak_bytes"]) == (peak, unlimited.nbytes)
+    assert run["miss_rate"] > found["without_eviction"]["miss_rate"]
+
+
+def test_a_log_without_a_header_replays_as_one_with_it(log, tmp_path):
+    (tmp_path / "log.dat").write_bytes(log.read_bytes().partition(b"\n")[2].replace(b",", b"::"))
+    bare = figures(tmp_path / "log.dat", "--memory-target", "16KiB", "--columns", "user,item,X1..X2")
+    assert bare == figures(log, "--memory-target", "16KiB")
+
+
+def test_tight_reaches_the_config(log, tmp_path):
+    written = ["--max-miss-rate", "1", "--write-config", path := tmp_path / "evictd.toml"]
+    (run,) = figures(log, "--memory-target", "64KiB", "--tight", *written)["runs"]
+    assert run["peak_bytes"] <= run["ceiling"] == Config(memory_target=1, tight=True).ceiling_for(2**16)
+    assert load_config(path).tight
+
+
+def test_shares_cannot_follow_a_loss_without_a_model(log, tmp_path):
+    (config := tmp_path / "evictd.toml").write_text(
+        'memory_target = "1MiB"\nsplit = "adaptive"\nobjective = "loss"'
+    )
+    result = replay(log, "--config", config)
+    assert (result.exit_code, '"loss" needs a model' in result.stderr) == (2, True)
 
 
 def test_the_table_has_a_line_for_each_budget_and_table(log):
@@ -195,6 +248,10 @@ def test_another_process_repeats_a_replay_exactly(log, tmp_path):
         (["--split", "even"], "--split: "),
         (["--dim", "0"], "--dim: '0' is not allowed"),
         (["--dim", "usr=4"], "--dim: there is no table 'usr'; the tables are user, item"),
+        (["--dtype", "int4"], "--dtype: 'int4' is not allowed; write one of 'float32'"),
+        (["--dtype", "usr=int8"], "--dtype: there is no table 'usr'"),
+        (["--optimizer", "lamb"], "--optimizer: 'lamb' is not allowed"),
+        (["--columns", "C9..C1"], "--columns: 'C9..C1' must count upwards"),
         (["--max-miss-rate", "20"], "write 0.2 or 20%"),
         (["--write-config", "c.toml"], "--write-config needs --max-miss-rate"),
         (["--report", "no/such/folder.html"], "cannot be written"),
@@ -210,19 +267,3 @@ def test_a_bad_option_is_refused_before_any_run(log, arguments, message):
 
 def test_the_log_cannot_be_overwritten(log):
     assert "already reads or writes that file" in replay(log, "--report", log).stderr
-
-
-def test_a_bare_install_has_help_and_asks_for_the_extra(log):
-    bare = "import sys; sys.modules.update(torch=None, numba=None, pyarrow=None); import evictd.cli.main as m; m.main()"
-
-    def run(*arguments):
-        return subprocess.run(
-            [sys.executable, "-c", bare, *arguments], capture_output=True, text=True, timeout=60
-        )
-
-    assert "replay" in run("--help").stdout
-    for command in (["demo"], ["replay", os.fspath(log), "--id-columns", "user"]):
-        assert (
-            run(*command).stderr
-            == f"evictd: {command[0]} needs the worker extra: pip install 'evictd[worker]'\n"
-        )

@@ -5,9 +5,11 @@ from evictd.config import Config, TableConfig
 from evictd.trials.replay.engine import replay, replay_unlimited
 from evictd.trials.synthetic import drifting_events
 from evictd_core.errors import InputError
+from evictd_worker import DynamicTBE, Table
 
 DIMS = {"user": 8, "item": 16}
-KIB = 1024
+UNIT = 9 * DynamicTBE("tbe", [Table("item", DIMS["item"])]).table_specs()[0].row_bytes
+"""Budgets count in rows, whatever a row takes."""
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,7 @@ def test_a_run_that_can_be_worked_out_by_hand():
 
 
 def test_less_memory_misses_more_and_the_ceiling_holds(batches):
-    runs = [replay(batches, DIMS, size * KIB) for size in (8, 32, 128)]
+    runs = [replay(batches, DIMS, size * UNIT) for size in (8, 32, 128)]
     assert runs[0].miss_rate > runs[1].miss_rate > runs[2].miss_rate
     for run in runs:
         assert run.memory_target < run.peak_bytes <= run.memory_target * 1.1
@@ -59,22 +61,22 @@ def test_less_memory_misses_more_and_the_ceiling_holds(batches):
 
 
 def test_trigger_counts_set_the_shares(batches):
-    run = replay(batches, DIMS, 64 * KIB, trigger_counts={"user": 10**6, "item": 3 * 10**6})
-    assert [table.share for table in run.tables.values()] == [16 * KIB, 48 * KIB]
+    run = replay(batches, DIMS, 64 * UNIT, trigger_counts={"user": 10**6, "item": 3 * 10**6})
+    assert [table.share for table in run.tables.values()] == [16 * UNIT, 48 * UNIT]
 
 
 def test_a_table_with_a_tbe_of_its_own_cannot_borrow(batches):
     counts = {"user": 9 * 10**6, "item": 10**6}
     apart = Config(memory_target=1, tables={"item": TableConfig(tbe="items")})
     shared, alone = (
-        replay(batches, DIMS, 256 * KIB, trigger_counts=counts, settings=s) for s in (None, apart)
+        replay(batches, DIMS, 256 * UNIT, trigger_counts=counts, settings=s) for s in (None, apart)
     )
-    assert alone.tables["item"].peak_bytes < 40 * KIB < 100 * KIB < shared.tables["item"].peak_bytes
+    assert alone.tables["item"].peak_bytes < 50 * UNIT < 100 * UNIT < shared.tables["item"].peak_bytes
 
 
 def test_what_the_coordinator_refuses_is_an_input_error(batches):
     with pytest.raises(InputError, match=r"trigger_count.*'item'"):
-        replay(batches, DIMS, 64 * KIB, trigger_counts={"user": 100})
+        replay(batches, DIMS, 64 * UNIT, trigger_counts={"user": 100})
 
 
 def test_a_budget_too_small_for_one_row_misses_everything(batches):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from evictd.cli import trials
+from evictd.cli.installing import require_worker_extra
 from evictd.cli.output import console, grid, json_option, print_json
 from evictd.config import KEYS, Config, load_config
 from evictd.trials.replay import options
@@ -16,7 +17,7 @@ from evictd.trials.replay.config_text import config_text
 from evictd.trials.replay.report import report as report_page
 from evictd.trials.replay.results import DISK_HEADERS, FIGURE_HEADERS, Run, Unlimited, disk_rows, figure_rows
 from evictd_core.errors import InputError, printable
-from evictd_core.units import format_size, parse_size
+from evictd_core.units import format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
     from evictd.trials.events import EventFile
@@ -30,6 +31,7 @@ _FILE = click.Path(path_type=Path)
 @click.argument("more_targets", nargs=-1, metavar="")  # the rest of `--memory-target 1MiB 2MiB`
 @click.option("--id-columns", required=True, metavar="A,B", help=trials.ID_COLUMNS_HELP)
 @trials.time_column_option
+@trials.columns_option
 @click.option(
     "--memory-target",
     "targets",
@@ -40,6 +42,20 @@ _FILE = click.Path(path_type=Path)
 @click.option("--split", "splits", multiple=True, metavar="S", help="thresholds (the default) or adaptive.")
 @click.option("--policy", "policies", multiple=True, metavar="P", help="blend (the default), lru or lfu.")
 @click.option("--dim", "dims", multiple=True, metavar="N", help="Row width, or TABLE=N.  [default: 64]")
+@click.option(
+    "--dtype",
+    "dtypes",
+    multiple=True,
+    metavar="T",
+    help="float32 (the default), float16, bfloat16 or int8; or TABLE=T.",
+)
+@click.option(
+    "--optimizer",
+    default=options.DEFAULT_OPTIMIZER,
+    metavar="O",
+    help="rowwise_adagrad (the default), sgd, adagrad or adam.",
+)
+@trials.tight_option
 @click.option(
     "--batch-size",
     type=click.IntRange(min=1),
@@ -60,10 +76,14 @@ def replay(
     more_targets: tuple[str, ...],
     id_columns: str,
     time_column: str | None,
+    columns: str | None,
     targets: tuple[str, ...],
     splits: tuple[str, ...],
     policies: tuple[str, ...],
     dims: tuple[str, ...],
+    dtypes: tuple[str, ...],
+    optimizer: str,
+    tight: bool,
     batch_size: int,
     config: Path | None,
     report: Path | None,
@@ -85,10 +105,11 @@ def replay(
           --time-column timestamp --memory-target 256KiB,1MiB,50% \\
           --policy blend,lru --report report.html
     """
-    trials.require_worker_extra("replay")
+    require_worker_extra("replay")
     if more_targets and not targets:
         raise InputError(f"{more_targets[0]!r} is one argument too many; for a log in parts, give its folder")
     settings = load_config(config) if config else Config(memory_target="auto")
+    settings = replace(settings, tight=tight or settings.tight)
     if disk_target is not None:
         if spill is None:
             raise InputError("--disk-target needs --spill")
@@ -104,8 +125,15 @@ def replay(
         "--memory-target", targets + more_targets or [usual_budgets], options.parse_budget
     )
     split_names = trials.parse_each("--split", splits or [settings.split], KEYS["split"])
+    if settings.objective == "loss" and "adaptive" in split_names:
+        raise InputError(
+            f'{config}: objective: "loss" needs a model, and a replay has none; '
+            "take the line out, or try `evictd demo --objective loss`"
+        )
     policy_names = trials.parse_each("--policy", policies or ["blend"], options.parse_policy)
-    given_dims = trials.parse_each("--dim", dims, options.parse_dim)
+    given_dims = trials.parse_each("--dim", dims, options.for_a_table(parse_count))
+    given_dtypes = trials.parse_each("--dtype", dtypes, options.for_a_table(options.parse_dtype))
+    method = trials.parse_option("--optimizer", optimizer, options.parse_optimizer)
     goal = None if max_miss_rate is None else options.parse_miss_rate(max_miss_rate)
     if write_config and goal is None:
         raise InputError("--write-config needs --max-miss-rate, which chooses the budget")
@@ -113,14 +141,15 @@ def replay(
 
     with trials.scratch_folder() as scratch:
         folder = trials.spill_folder(spill, scratch)
-        events = trials.read_events(log, scratch, id_columns, time=time_column)
-        widths = options.dims_by_table(given_dims, events.tables)
+        events = trials.read_events(log, scratch, id_columns, columns=columns, time=time_column)
+        widths = options.by_table("--dim", given_dims, events.tables, options.DEFAULT_DIM)
+        stored_as = options.by_table("--dtype", given_dtypes, events.tables, options.DEFAULT_DTYPE)
         from evictd.trials.replay import engine
 
         unlimited = None
         if any(budget.is_fraction for budget in budgets):
             batches = _batches(events, batch_size, "Measuring full memory")
-            unlimited = engine.replay_unlimited(batches, widths)
+            unlimited = engine.replay_unlimited(batches, widths, optimizer=method, dtypes=stored_as)
         sizes = sorted({budget.bytes(unlimited.peak_bytes if unlimited else 0) for budget in budgets})
         combinations = list(product(split_names, policy_names, sizes))
         runs = []
@@ -134,6 +163,8 @@ def replay(
                     size,
                     split=split,
                     policy=policy,
+                    optimizer=method,
+                    dtypes=stored_as,
                     settings=settings,
                     seed=seed,
                     spill=folder,
@@ -177,7 +208,7 @@ def _batches(events: "EventFile", size: int, doing: str) -> Iterator[dict[str, "
 
 def _facts(events: int, batch_size: int, run: Run, unlimited: Unlimited | None) -> list[str]:
     rows = ", ".join(f"{name} {table.row_bytes:,} B" for name, table in run.tables.items())
-    facts = [f"{events:,} events in batches of {batch_size:,}. A row takes: {rows}."]
+    facts = [f"{events:,} events in batches of {batch_size:,}. With {run.optimizer}, a row takes: {rows}."]
     if unlimited:
         facts.append(
             f"Without eviction the tables reach {format_size(unlimited.peak_bytes)}, "

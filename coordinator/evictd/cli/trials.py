@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, NoReturn, TypeVar
@@ -21,7 +20,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-ID_COLUMNS_HELP = "The ID columns, a table each. a+b crosses two."
+ID_COLUMNS_HELP = "The ID columns, a table each. a+b crosses two, and C1..C26 is a range."
+columns_option = click.option(
+    "--columns", metavar="A,B,C", help="Names for all the columns of a log that has no header."
+)
+tight_option = click.option("--tight", is_flag=True, help="Evict in small rounds under a close ceiling.")
 time_column_option = click.option(
     "--time-column", metavar="D", help="Numbers or dates that order the events.  [default: the file's order]"
 )
@@ -49,11 +52,6 @@ def spill_folder(given: str | None, scratch: Path) -> Path | None:
     for caution in cautions:
         note(str(caution.message).removeprefix("evictd: "))
     return Path(settings.folder)
-
-
-def require_worker_extra(command: str) -> None:
-    if not all(map(find_spec, ("torch", "numba", "pyarrow"))):
-        raise InputError(f"{command} needs the worker extra: pip install 'evictd[worker]'")
 
 
 def parse_option(flag: str, text: str, parse: Callable[[str], T]) -> T:
@@ -111,15 +109,24 @@ def fail(cause: str) -> NoReturn:
 
 
 def read_events(
-    path: Path, scratch: Path, id_columns: str, *, label: str | None = None, time: str | None
+    path: Path,
+    scratch: Path,
+    id_columns: str,
+    *,
+    columns: str | None,
+    label: str | None = None,
+    time: str | None,
 ) -> "EventFile":
-    from evictd.trials.logs import read_log
+    from evictd.trials.logs import read_log, split_names
 
+    tables = parse_option("--id-columns", id_columns, split_names)
+    names = None if columns is None else parse_option("--columns", columns, split_names)
     with progress(f"Reading {path.name}") as show:
         log = read_log(
             path,
             scratch,
-            id_columns=id_columns.split(","),
+            id_columns=tables,
+            columns=names,
             label_column=label,
             time_column=time,
             progress=show,

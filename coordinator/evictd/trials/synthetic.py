@@ -34,7 +34,7 @@ def _chunks(events: int, seed: int) -> Iterator[Events]:
         stars = 3 + 0.9 * _trait(user) + 0.9 * _trait(item) + 0.6 * taste + noise
         yield Events(
             ids=ids,
-            present={table: np.ones(len(now), np.bool_) for table in ids},
+            lengths={table: np.ones(len(now), np.int32) for table in ids},
             labels=np.clip(np.round(stars * 2) / 2, 0.5, 5),
         )
 

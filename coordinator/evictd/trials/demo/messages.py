@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+from evictd.trials.fates import DiskFigures
+
 TRAINERS = 2
 
 
@@ -28,15 +30,6 @@ class TableFigures(TypedDict):
     lookups: int
     misses: int
     turned_away: int
-
-
-class DiskFigures(TypedDict):
-    """Rows of one table."""
-
-    ids: int
-    spilled: int
-    restored: int
-    dropped: int
 
 
 class Losses(TypedDict):

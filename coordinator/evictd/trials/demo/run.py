@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,11 +56,11 @@ class Outcome:
 
 
 @contextmanager
-def own_daemon(memory_target: int, scratch: Path) -> Iterator[Daemon]:
-    """A daemon on free loopback ports, which the user's EVICTD_ settings do not reach."""
+def own_daemon(memory_target: int, scratch: Path, flags: Sequence[str] = ()) -> Iterator[Daemon]:
+    """A daemon on free loopback ports, which the user's EVICTD_ settings do not reach. `flags` are `serve`'s."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("EVICTD_")}
     command = ["evictd", "serve", "--memory-target", str(memory_target), "--log-format", "json"]
-    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0", *flags]
     with children({"the daemon": command}, scratch, environment) as (process,):
         address, metrics_address = wait_for_addresses(process)
         yield Daemon(

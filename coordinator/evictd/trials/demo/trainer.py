@@ -21,9 +21,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from evictd.trials.demo.messages import TRAINERS, Assignment, DiskFigures, Progress, TableFigures
+from evictd.trials.demo.messages import TRAINERS, Assignment, Progress, TableFigures
 from evictd.trials.demo.model import BATCH_SIZE, LabelScale, make_tbe, predict
 from evictd.trials.events import EventFile, Events
+from evictd.trials.fates import DiskFigures, disk_figures
 from evictd.trials.hashing import mix
 from evictd.trials.spilling import INDEX, index_bytes
 from evictd.trials.timeline import table_bytes
@@ -97,13 +98,15 @@ class Trainer:
         self._events += len(batch)
 
     def _look_up(self, tbe: DynamicTBE, batch: Events) -> Tensor:
-        """Rows as [events, tables, dim]. An ID that is absent, or another rank's, is an empty bag: zeros."""
-        bags = {}
+        """This rank's part of the mean of each bag's rows, as [events, tables, dim]. An empty bag gives zeros."""
+        bags, lengths = {}, np.column_stack([batch.lengths[table] for table in self._tables])
         for table, ids in batch.ids.items():
-            owned = batch.present[table] & (mix(ids) % TRAINERS == self._rank)
-            bags[table] = (torch.from_numpy(ids[owned]), torch.from_numpy(np.cumsum(owned) - owned))
+            owned = np.flatnonzero(mix(ids) % TRAINERS == self._rank)
+            offsets = np.searchsorted(owned, batch.lengths[table].cumsum() - batch.lengths[table])
+            bags[table] = (torch.from_numpy(ids[owned]), torch.from_numpy(offsets))
         rows = tbe(bags)
-        return torch.stack([rows[table] for table in self._tables], dim=1)
+        sums = torch.stack([rows[table] for table in self._tables], dim=1)
+        return sums / torch.from_numpy(lengths).clamp(min=1).unsqueeze(2)
 
     def _tell(self, fraction: float, *, finished: bool) -> None:
         """Sum the figures of all ranks, and have the first pass them to the demo."""
@@ -137,11 +140,9 @@ class Trainer:
             print(json.dumps(progress), flush=True)
 
     def _disk_figures(self) -> dict[str, DiskFigures]:
-        figures, on_disk, stats = {}, self.tbe.spilled_counts(), self.tbe.stats()
-        for name, own in self.tbe.disk_stats().tables.items():
-            rows = [on_disk[name], own.spilled, own.restored, sum(stats[name].age_buckets)]
-            ids, spilled, restored, evicted = summed(torch.tensor(rows)).tolist()
-            dropped = evicted - restored - ids
+        figures = {}
+        for name, own in disk_figures(self.tbe).items():
+            ids, spilled, restored, dropped = summed(torch.tensor(list(own.values()))).tolist()
             figures[name] = DiskFigures(ids=ids, spilled=spilled, restored=restored, dropped=dropped)
         return figures
 

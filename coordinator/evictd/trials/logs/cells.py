@@ -22,6 +22,10 @@ class Cells:
     values: pa.Array
     rows: NDArray[np.int64]
 
+    @property
+    def are_lists(self) -> bool:
+        return is_list(self.values.type)
+
     def where(self, wanted: Mask) -> "Cells":
         return Cells(self.column, self.values.filter(wanted), self.rows[wanted])
 
@@ -53,6 +57,19 @@ class Cells:
             raise InputError(f"{self.describe(int(bad.argmax()))} {cause}")
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(
+        kind
+    )
+
+
+def plain(values: pa.Array) -> pa.Array:
+    """Without the dictionary or the extension type that they were stored with."""
+    if pa.types.is_dictionary(values.type):
+        return values.dictionary_decode()
+    return values.storage if isinstance(values, pa.ExtensionArray) else values
+
+
 def as_mask(flags: pa.Array) -> Mask:
     return np.array(flags.to_numpy(zero_copy_only=False), np.bool_)
 
@@ -62,7 +79,7 @@ def fold(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name.strip()
 
 
-def locate(wanted: Sequence[str], header: Sequence[str]) -> dict[str, int]:
+def locate(wanted: Sequence[str], header: Sequence[str], origin: str = "the header") -> dict[str, int]:
     """The position of each wanted column. An exact name wins over one that is spelled another way."""
     positions = {}
     for name in wanted:
@@ -70,7 +87,7 @@ def locate(wanted: Sequence[str], header: Sequence[str]) -> dict[str, int]:
         found = found or [i for i, cell in enumerate(header) if fold(cell) == fold(name)]
         if not found:
             listed = ", ".join(f"{cell.strip()!r:.40}" for cell in header[:40])
-            raise InputError(f"there is no column {name!r}; the header has {listed}")
+            raise InputError(f"there is no column {name!r}; {origin} has {listed}")
         if len(found) > 1:
             raise InputError(f"columns {found[0] + 1} and {found[1] + 1} are both {name!r}; rename one")
         positions[name] = found[0]

@@ -18,11 +18,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from evictd.trials.logs.cells import Cells, locate
+from evictd.trials.logs.cells import Cells, is_list, locate, plain
 from evictd.trials.logs.delimited import read_delimited
 from evictd_core.errors import InputError
 
 _PARQUET_ROWS = 65536
+_PARQUET_VALUES = 1 << 20
 
 
 def _only_member(archive: IO[bytes]) -> IO[bytes]:
@@ -58,7 +59,7 @@ codecs.register_error("evictd-windows-1252", _windows_1252)
 
 
 def read_file(
-    path: Path, wanted: Sequence[str], notes: list[str]
+    path: Path, wanted: Sequence[str], names: Sequence[str] | None, notes: list[str]
 ) -> Iterator[tuple[dict[str, Cells], float]]:
     """The wanted columns, a stretch at a time, each with the fraction of the file that has been read."""
     try:
@@ -70,11 +71,13 @@ def read_file(
                     break
             start = stream.peek()
             if start.startswith(b"PAR1"):
+                if names:
+                    raise InputError("a Parquet file names its own columns; leave out --columns")
                 yield from _read_parquet(raw if stream is raw else _unpacked(stream, stack), wanted)
                 return
             text = stack.enter_context(io.TextIOWrapper(stream, *_encoding(start)))
             size = path.stat().st_size
-            for columns in read_delimited(text, wanted, notes):
+            for columns in read_delimited(text, wanted, names, notes):
                 yield columns, raw.tell() / size
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
@@ -102,19 +105,36 @@ def _read_parquet(file: IO[bytes], wanted: Sequence[str]) -> Iterator[tuple[dict
         parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         header = parquet.schema_arrow.names
         names = {name: header[position] for name, position in locate(wanted, header).items()}
-        done = 0
-        for batch in parquet.iter_batches(_PARQUET_ROWS, columns=set(names.values()), use_threads=False):
+        done, stored_names = 0, set(names.values())
+        size = _rows_in_batch(parquet.metadata, stored_names)
+        for batch in parquet.iter_batches(size, columns=stored_names, use_threads=False):
             rows = np.arange(done + 1, done + 1 + len(batch))
             done += len(batch)
-            columns = {name: Cells(name, _plain(name, batch[stored]), rows) for name, stored in names.items()}
+            columns = {
+                name: Cells(name, _checked(name, plain(batch[stored])), rows)
+                for name, stored in names.items()
+            }
             yield columns, done / parquet.metadata.num_rows
     except pa.ArrowException as error:
         raise InputError(f"the Parquet file is damaged or cut short ({error})") from None
 
 
-def _plain(column: str, values: pa.Array) -> pa.Array:
-    if pa.types.is_nested(values.type):
-        raise InputError(f"column {column!r} holds {values.type}; a cell must be one number or text")
-    if pa.types.is_dictionary(values.type):
-        return values.dictionary_decode()
-    return values.storage if isinstance(values, pa.ExtensionArray) else values
+def _rows_in_batch(metadata: pyarrow.parquet.FileMetaData, columns: set[str]) -> int:
+    """Fewer where cells are long lists, so that memory stays bounded."""
+    if not metadata.num_rows:
+        return _PARQUET_ROWS
+    group = metadata.row_group(
+        max(range(metadata.num_row_groups), key=lambda n: metadata.row_group(n).num_rows)
+    )
+    prefixes = tuple(f"{column}." for column in columns)
+    chunks = map(group.column, range(group.num_columns))
+    listed = sum(chunk.num_values for chunk in chunks if chunk.path_in_schema.startswith(prefixes))
+    return min(_PARQUET_ROWS, _PARQUET_VALUES * int(group.num_rows) // int(listed + 1) + 1)
+
+
+def _checked(column: str, values: pa.Array) -> pa.Array:
+    if pa.types.is_nested(values.type.value_type if is_list(values.type) else values.type):
+        raise InputError(
+            f"column {column!r} holds {values.type}; a cell must be a number, text, or a list of them"
+        )
+    return values

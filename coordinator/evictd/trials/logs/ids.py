@@ -1,4 +1,7 @@
-"""Cells as int64 IDs. An integer is its own ID however it was saved; any other text is hashed."""
+"""Cells as int64 IDs. An integer is its own ID however it was saved; any other text is hashed.
+
+So hexadecimal IDs need no telling from decimal ones: whichever way a cell is read, it stays apart from all others.
+"""
 
 from decimal import Decimal
 from unicodedata import normalize
@@ -8,12 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evictd.trials.hashing import Ids, hash_strings
-from evictd.trials.logs.cells import Cells, Mask, as_mask
+from evictd.trials.logs.bags import Bags
+from evictd.trials.logs.cells import Cells, Mask, as_mask, plain
 
 _EMPTY = r"nan|null|#?n/a|<na>|\\n"
 _EMPTY_AMONG_INTEGERS = "na|none"  # among text, these are as likely to be Namibia or a real category
 _SPREADSHEET_ERROR = r"#(ref!|value!|div/0!|name\?|num!|null!|#+)"
 _INTEGER = r"0|-?[1-9]\d{0,18}"
+_HEXADECIMAL = r"(0x)?[\da-f]+"
 _GROUPED = r"-?[1-9]\d{0,2}([,\x{a0}\x{202f}]\d{3})+"
 _WITH_POINT = r"-?(0|[1-9]\d*)\.0+"
 _THOUSANDS = r"-?[1-9]\d{0,2}\.000"  # 1.000 may be one or a thousand; as text it is mistaken for neither
@@ -32,13 +37,32 @@ class IdColumn:
     def __init__(self, name: str) -> None:
         self._name = name
         self._has_words: bool | None = None
-        self._cells = self._empty = self._text = 0
+        self._rows = self._empty = self._ids = self._text = 0
+        self._all_hexadecimal = True
         self._first_text = ""
         self._categories: dict[str, str] = {}
         self._look_alikes = ""
 
-    def read(self, cells: Cells) -> tuple[Ids, Mask]:
+    def read(self, cells: Cells) -> Bags:
+        if cells.are_lists:
+            sizes = pc.list_value_length(cells.values).fill_null(0).to_numpy()
+            events = np.repeat(np.arange(len(sizes)), sizes)
+            ids, present = self._read_single(
+                Cells(cells.column, plain(cells.values.flatten()), cells.rows[events])
+            )
+            lengths = np.bincount(events[present], minlength=len(sizes)).astype(np.int32)
+        else:
+            ids, present = self._read_single(cells)
+            lengths = present.astype(np.int32)
+        self._rows += len(lengths)
+        self._empty += int((lengths == 0).sum())
+        self._ids += int(present.sum())
+        return Bags(ids[present], lengths)
+
+    def _read_single(self, cells: Cells) -> tuple[Ids, Mask]:
         """The IDs, and which cells have one."""
+        if cells.values.null_count == len(cells.rows):
+            return np.zeros(len(cells.rows), np.int64), np.zeros(len(cells.rows), np.bool_)
         if (integers := _plain_integers(cells.values)) is not None:
             ids, present = integers.fill_null(0).to_numpy(), as_mask(integers.is_valid())
             self._has_words = bool(self._has_words)
@@ -49,24 +73,27 @@ class IdColumn:
             if is_text.any():
                 self._first_text = self._first_text or distinct.describe(int(is_text.argmax()))
                 self._text += int(is_text[places].sum())
-                self._watch_for_look_alikes(distinct.where(is_text))
+                words = distinct.where(is_text)
+                self._all_hexadecimal = self._all_hexadecimal and bool(words.matching(_HEXADECIMAL).all())
+                self._watch_for_look_alikes(words)
             ids, present = ids[places], present[places]
-        self._cells += len(ids)
-        self._empty += int((~present).sum())
         return ids, present
 
     @property
     def is_empty(self) -> bool:
-        return self._empty == self._cells
+        return self._empty == self._rows
 
     def notes(self) -> list[str]:
         notes = []
         if self._empty:
             notes.append(
-                f"column {self._name!r} is empty in {self._empty:,} of {self._cells:,} rows, "
+                f"column {self._name!r} is empty in {self._empty:,} of {self._rows:,} rows, "
                 "which look nothing up in it"
             )
-        if 0 < self._text < (self._cells - self._empty) / 2:
+        is_hexadecimal = self._all_hexadecimal and len(self._categories) > 1
+        if self._categories and all(text[0] + text[-1] == "[]" for text in self._categories if text):
+            notes.append(f"{self._first_text} is one ID; only a Parquet column of lists is read as bags")
+        elif 0 < self._text < self._ids / 2 and not is_hexadecimal:
             notes.append(
                 f"{self._first_text} is text among integers, and is an ID of its own ({self._text:,} in all)"
             )
@@ -92,7 +119,8 @@ class IdColumn:
         unsure[special] = cells.where(special).matching(_EMPTY_AMONG_INTEGERS)
         digits = cells.matching(r"-?\d+")
         if self._has_words is None:
-            self._has_words = not (digits.any() and (digits | empty | unsure).all())
+            numbers = cells.matching(rf"-?\d+|{_HEXADECIMAL}")
+            self._has_words = not (cells.matching(r".*\d.*").any() and (numbers | empty | unsure).all())
         present = ~empty if self._has_words else ~(empty | unsure)
 
         ids = np.zeros(len(present), np.int64)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from evictd.trials.events import EventFile, Events
-from evictd.trials.hashing import cross
+from evictd.trials.logs.bags import crossed
 from evictd.trials.logs.cells import Cells, as_mask
 from evictd.trials.logs.files import read_file
 from evictd.trials.logs.ids import IdColumn
+from evictd.trials.logs.names import tables_of
 from evictd.trials.logs.numbers import read_labels
 from evictd.trials.logs.times import DaysComeFirstError, TimeColumn
 from evictd_core.errors import InputError
-from evictd_core.tables import check_name
 
 
 @dataclass(frozen=True)
@@ -35,36 +35,23 @@ def read_log(
     id_columns: Sequence[str],
     label_column: str | None = None,
     time_column: str | None = None,
+    columns: Sequence[str] | None = None,
     progress: Callable[[float], None] = lambda fraction: None,
 ) -> Log:
     """Read a file, or a folder of parts, into a scratch folder.
 
     Each of `id_columns` becomes a table, and `a+b` is a cross. Without a time column the file's order
-    stands. Memory is bounded, unless the events have to be sorted.
+    stands. `columns` names all the columns of a file that has no header.
+    Memory is bounded, unless the events have to be sorted.
     """
-    tables = _tables(id_columns)
+    reading = partial(_Reading, tables_of(id_columns), label_column, time_column, columns)
     try:
         try:
-            return _Reading(tables, label_column, time_column, day_first=False).run(path, scratch, progress)
+            return reading(day_first=False).run(path, scratch, progress)
         except DaysComeFirstError:
-            return _Reading(tables, label_column, time_column, day_first=True).run(path, scratch, progress)
+            return reading(day_first=True).run(path, scratch, progress)
     except OSError as error:
         raise InputError(f"{error.filename or scratch}: {error.strerror}") from None
-
-
-def _tables(id_columns: Sequence[str]) -> dict[str, list[str]]:
-    """Each table's name, and the columns that it is made of."""
-    tables: dict[str, list[str]] = {}
-    for written in id_columns:
-        columns = [column.strip() for column in written.split("+")]
-        name = "+".join(columns)
-        if not all(columns):
-            raise InputError(f"{written!r} lacks a column's name; write ID columns as user,item,user+item")
-        if name in tables:
-            raise InputError(f"the ID column {name!r} is given twice")
-        check_name("table", name)
-        tables[name] = columns
-    return tables
 
 
 def _parts(path: Path) -> list[Path]:
@@ -82,9 +69,15 @@ class _Reading:
     """One pass over a log."""
 
     def __init__(
-        self, tables: dict[str, list[str]], label: str | None, time: str | None, *, day_first: bool
+        self,
+        tables: dict[str, list[str]],
+        label: str | None,
+        time: str | None,
+        names: Sequence[str] | None,
+        *,
+        day_first: bool,
     ) -> None:
-        self._tables, self._label, self._time = tables, label, time
+        self._tables, self._label, self._time, self._names = tables, label, time, names
         self._ids = {column: IdColumn(column) for columns in tables.values() for column in columns}
         self._times = TimeColumn(day_first=day_first)
         self._latest, self._in_order = -np.inf, True
@@ -119,8 +112,10 @@ class _Reading:
         wanted = [*self._ids, *filter(None, (self._label, self._time))]
         for number, part in enumerate(parts):
             try:
-                for columns, fraction in read_file(part, wanted, self._notes):
-                    columns = _without_blank_rows(columns)
+                for columns, fraction in read_file(part, wanted, self._names, self._notes):
+                    self._check_lists(columns)
+                    if self._label or self._time:  # or else a row without IDs may well be an event
+                        columns = _without_blank_rows(columns)
                     if len(columns[wanted[0]].rows):
                         if self._time:
                             self._keep_times(columns[self._time], times)
@@ -129,6 +124,14 @@ class _Reading:
             except InputError as error:
                 raise InputError(f"{part}: {error}") from None
 
+    def _check_lists(self, columns: dict[str, Cells]) -> None:
+        for name in filter(None, (self._label, self._time)):
+            if columns[name].are_lists:
+                raise InputError(f"column {name!r} holds lists, but an event has one label and one time")
+        for table, parts in self._tables.items():
+            if sum(columns[name].are_lists for name in parts) > 1:
+                raise InputError(f"{table!r} crosses lists with lists; a cross may have one column of them")
+
     def _keep_times(self, cells: Cells, file: IO[bytes]) -> None:
         times = self._times.read(cells)
         self._in_order &= bool((np.diff(times, prepend=self._latest) >= 0).all())
@@ -136,16 +139,12 @@ class _Reading:
         file.write(times.tobytes())
 
     def _events(self, columns: dict[str, Cells]) -> Events:
-        ids, present = {}, {}
-        for name, column in self._ids.items():
-            ids[name], present[name] = column.read(columns[name])
-        count = len(next(iter(ids.values())))
+        bags = {name: column.read(columns[name]) for name, column in self._ids.items()}
+        tables = {table: crossed([bags[name] for name in parts]) for table, parts in self._tables.items()}
+        count = len(next(iter(bags.values())).lengths)
         return Events(
-            ids={table: reduce(cross, (ids[c] for c in parts)) for table, parts in self._tables.items()},
-            present={
-                table: np.logical_and.reduce([present[c] for c in parts])
-                for table, parts in self._tables.items()
-            },
+            ids={table: own.ids for table, own in tables.items()},
+            lengths={table: own.lengths for table, own in tables.items()},
             labels=read_labels(columns[self._label]) if self._label else np.zeros(count),
         )
 

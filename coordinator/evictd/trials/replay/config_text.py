@@ -15,9 +15,11 @@ _PER_RANK_KEYS = {
 def config_text(run: Run) -> str:
     """The run's settings, and enough about its tables for `evictd check` and `evictd explain`."""
     defaults = Config(memory_target="auto")
+    dtypes = sorted({table.dtype for table in run.tables.values()})
     lines = [
         f"# In evictd replay these settings missed {run.miss_rate:.2%} of lookups.",
         f'# The policy is set in the trainer: Table(..., policy="{run.policy}").',
+        f"# Rows are sized for {run.optimizer}, with weights in {' and '.join(dtypes)}.",
         f"version = {FORMAT_VERSION}",
         f"memory_target = {_exact_size(run.memory_target)}",
         f"split = {_toml(run.split)}",

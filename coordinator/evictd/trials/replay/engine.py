@@ -6,9 +6,13 @@ from operator import add, mul
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from evictd.config import Config, TableConfig
+from evictd.trials.fates import disk_figures
 from evictd.trials.hashing import Ids
 from evictd.trials.replay.local_job import LocalJob
+from evictd.trials.replay.options import DEFAULT_DTYPE, DEFAULT_OPTIMIZER
 from evictd.trials.replay.results import DiskResult, Run, SpillResult, TableResult, Unlimited
 from evictd.trials.replay.tables import ReplayTBE
 from evictd.trials.spilling import trial_spill
@@ -16,6 +20,7 @@ from evictd.trials.timeline import Timeline
 from evictd_core.tables import TableSpec
 from evictd_worker import Table
 from evictd_worker.tables.config import Policy
+from evictd_worker.tables.optimizers import Method
 
 DEFAULT_TBE = "tbe"
 
@@ -31,6 +36,8 @@ def replay(
     trigger_counts: Mapping[str, int] | None = None,
     split: Split = "thresholds",
     policy: Policy = "blend",
+    optimizer: Method = DEFAULT_OPTIMIZER,
+    dtypes: Mapping[str, str] | None = None,
     settings: Config | None = None,
     seed: int = 0,
     spill: Path | None = None,
@@ -44,12 +51,15 @@ def replay(
         trigger_counts: For every table or for none, which gives equal shares. They override `settings`.
         split: As in the config.
         policy: The eviction policy of every table.
+        optimizer: The job's, whose state is part of each row.
+        dtypes: How each table stores its weights, by torch's names. By default as float32.
         settings: The rest of the config. Tables share one TBE unless it gives them a `tbe`.
         seed: For the tables' hashing and sampling.
         spill: A folder for the evicted rows: of the tables that `settings` say spill, or of all if they name none.
     """
     config = _config(settings or Config(memory_target="auto"), memory_target, split, trigger_counts or {})
-    tbes = _tbes(dims, config, policy, seed, spill)
+    dtypes = {name: (dtypes or {}).get(name, DEFAULT_DTYPE) for name in dims}
+    tbes = _tbes(dims, dtypes, config, policy, optimizer, seed, spill)
     job = LocalJob(tbes, config)
     specs = job.declaration.specs
     names = [spec.name for spec in specs]
@@ -67,19 +77,19 @@ def replay(
                 trims[name] += after < before
 
     status, stats = job.status(), job.stores.stats()
-    evicted = {name: sum(own.age_buckets) for name, own in stats.items()}
     results = {
         spec.name: TableResult(
             tbe=status.tables[spec.name].tbe,
             lookups=stats[spec.name].lookups,
             misses=stats[spec.name].misses,
             evictions=trims[spec.name],
-            evicted_ids=evicted[spec.name],
+            evicted_ids=sum(stats[spec.name].age_buckets),
             returns=stats[spec.name].returns,
             turned_away=stats[spec.name].turned_away,
             peak_bytes=spec.fixed_bytes + most * spec.row_bytes if timeline.steps else 0,
             ids=status.tables[spec.name].ids,
             share=status.tables[spec.name].share,
+            dtype=dtypes[spec.name],
             row_bytes=spec.row_bytes,
             fixed_bytes=spec.fixed_bytes,
         )
@@ -90,48 +100,50 @@ def replay(
         config=config,
         memory_target=memory_target,
         policy=policy,
+        optimizer=optimizer,
         peak_bytes=timeline.peak,
         tables={name: results[name] for name in dims},
         timeline=timeline.samples(),
         warnings=tuple(status.warnings),
-        disk=_disk_result(tbes, specs, evicted) if spill else None,
+        disk=_disk_result(tbes, specs) if spill else None,
     )
 
 
-def _disk_result(
-    tbes: Sequence[ReplayTBE], specs: Sequence[TableSpec], evicted: Mapping[str, int]
-) -> DiskResult:
-    disks, row_bytes = (
-        [tbe.disk_stats() for tbe in tbes],
-        {spec.spill_of: spec.disk_row_bytes for spec in specs},
-    )
-    on_disk = {name: count for tbe in tbes for name, count in tbe.spilled_counts().items()}
+def _disk_result(tbes: Sequence[ReplayTBE], specs: Sequence[TableSpec]) -> DiskResult:
+    disks = [tbe.disk_stats() for tbe in tbes]
+    row_bytes = {spec.spill_of: spec.disk_row_bytes for spec in specs}
     return DiskResult(
         tables={
-            name: SpillResult(
-                ids=on_disk[name],
-                spilled=own.spilled,
-                restored=own.restored,
-                dropped=evicted[name] - own.restored - on_disk[name],
-                row_bytes=row_bytes[name],
-            )
-            for disk in disks
-            for name, own in disk.tables.items()
+            name: SpillResult(**own, row_bytes=row_bytes[name])
+            for tbe in tbes
+            for name, own in disk_figures(tbe).items()
         },
         wait_seconds=sum(disk.wait_seconds for disk in disks),
         written_bytes=sum(disk.written_bytes for disk in disks),
     )
 
 
-def replay_unlimited(batches: Iterable[Batch], dims: Mapping[str, int]) -> Unlimited:
+def replay_unlimited(
+    batches: Iterable[Batch],
+    dims: Mapping[str, int],
+    *,
+    optimizer: Method = DEFAULT_OPTIMIZER,
+    dtypes: Mapping[str, str] | None = None,
+) -> Unlimited:
     """The same lookups with no agent. Memory grows with the log's distinct IDs."""
-    tbe = ReplayTBE(DEFAULT_TBE, [Table(name, dim) for name, dim in dims.items()])
+    tables = [Table(name, dim, dtype=_dtype(dtypes or {}, name)) for name, dim in dims.items()]
+    tbe = ReplayTBE(DEFAULT_TBE, tables, optimizer=optimizer)
     tbe.stop_tracking()
     for batch in batches:
         tbe.look_up(batch)
     stats = tbe.stats().values()
     misses, lookups = sum(table.misses for table in stats), sum(table.lookups for table in stats)
     return Unlimited(peak_bytes=tbe.nbytes, miss_rate=misses / max(1, lookups))
+
+
+def _dtype(dtypes: Mapping[str, str], table: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, dtypes.get(table, DEFAULT_DTYPE))
+    return dtype
 
 
 def _config(settings: Config, memory_target: int, split: Split, trigger_counts: Mapping[str, int]) -> Config:
@@ -150,18 +162,29 @@ def _config(settings: Config, memory_target: int, split: Split, trigger_counts: 
 
 
 def _tbes(
-    dims: Mapping[str, int], config: Config, policy: Policy, seed: int, spill: Path | None
+    dims: Mapping[str, int],
+    dtypes: Mapping[str, str],
+    config: Config,
+    policy: Policy,
+    optimizer: Method,
+    seed: int,
+    spill: Path | None,
 ) -> list[ReplayTBE]:
     all_spill = not any(table.spill for table in config.tables.values())
     groups: dict[str, list[Table]] = {}
     for name, dim in dims.items():
         configured = config.table(name) or TableConfig()
         table = Table(
-            name, dim, policy=policy, evictable=configured.evictable, spill=all_spill or configured.spill
+            name,
+            dim,
+            dtype=_dtype(dtypes, name),
+            policy=policy,
+            evictable=configured.evictable,
+            spill=all_spill or configured.spill,
         )
         groups.setdefault(configured.tbe or DEFAULT_TBE, []).append(table)
     tbes = [
-        ReplayTBE(name, tables, seed=seed, spill=spill and trial_spill(spill))
+        ReplayTBE(name, tables, optimizer=optimizer, seed=seed, spill=spill and trial_spill(spill))
         for name, tables in groups.items()
     ]
     if config.split != "adaptive":  # Curves would only make advice, which a replay does not show.

@@ -2,17 +2,26 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, TypeVar
 
 from evictd.config_file import Parser, one_of
+from evictd_core.accounting import OPTIMIZERS
 from evictd_core.errors import InputError
-from evictd_core.units import parse_count, parse_size
+from evictd_core.units import parse_size
+
+T = TypeVar("T")
 
 DEFAULT_BUDGETS = "5%,10%,25%,50%"
 DEFAULT_DIM = 64
+DEFAULT_DTYPE = "float32"
+DEFAULT_OPTIMIZER: Final = "rowwise_adagrad"
+_DTYPES = ("float32", "float16", "bfloat16", "int8")
+_SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+"""As the config writes them."""
+parse_optimizer: Parser[Any] = one_of(*OPTIMIZERS)
 parse_policy: Parser[Any] = one_of("blend", "lru", "lfu")
 """IDs alone decide these. The other policies need weights, scores or a clock."""
 
@@ -36,18 +45,27 @@ def parse_budget(text: str) -> Budget:
     return Budget(fraction, is_fraction=True)
 
 
-def parse_dim(text: str) -> tuple[str, int]:
-    """A table and its width. No name stands for all tables that are not named."""
-    table, _, width = text.rpartition("=")
-    return table.strip(), parse_count(width)
+def parse_dtype(text: str) -> str:
+    dtype: str = one_of(*_DTYPES)(_SHORT_DTYPES.get(text, text))
+    return dtype
 
 
-def dims_by_table(given: Iterable[tuple[str, int]], tables: Sequence[str]) -> dict[str, int]:
-    dims = dict(given)
-    others = dims.pop("", DEFAULT_DIM)
-    if unknown := sorted(dims.keys() - set(tables)):
-        raise InputError(f"--dim: there is no table {unknown[0]!r}; the tables are {', '.join(tables)}")
-    return {table: dims.get(table, others) for table in tables}
+def for_a_table(parse: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
+    """A parser of TABLE=VALUE. No name stands for all tables that are not named."""
+
+    def parse_both(text: str) -> tuple[str, T]:
+        table, _, value = text.rpartition("=")
+        return table.strip(), parse(value.strip())
+
+    return parse_both
+
+
+def by_table(flag: str, given: Iterable[tuple[str, T]], tables: Sequence[str], default: T) -> dict[str, T]:
+    values = dict(given)
+    others = values.pop("", default)
+    if unknown := sorted(values.keys() - set(tables)):
+        raise InputError(f"{flag}: there is no table {unknown[0]!r}; the tables are {', '.join(tables)}")
+    return {table: values.get(table, others) for table in tables}
 
 
 def parse_miss_rate(text: str) -> float:

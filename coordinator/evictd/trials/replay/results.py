@@ -25,6 +25,7 @@ class TableResult:
     ids: int
     """At the end, as is `share`."""
     share: int
+    dtype: str
     row_bytes: int
     fixed_bytes: int
 
@@ -59,6 +60,7 @@ class Run:
     config: Config
     memory_target: int
     policy: str
+    optimizer: str
     peak_bytes: int
     tables: Mapping[str, TableResult]
     timeline: list[Sample]
@@ -92,6 +94,7 @@ class Run:
             "ceiling": self.ceiling,
             "split": self.split,
             "policy": self.policy,
+            "optimizer": self.optimizer,
             "miss_rate": self.miss_rate,
             "peak_bytes": self.peak_bytes,
             **{key: self.total(key) for key in ("lookups", "misses", *_COUNTS)},
