@@ -20,7 +20,8 @@ def _unsupported(cause: str) -> ImportError:
     oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST_TESTED))
     return ImportError(
         f"evictd works with TorchRec {oldest} to {newest}, and this is TorchRec {_installed()}, which {cause}; "
-        f"install one of those, or use DynamicTBE without evictd_worker.torchrec"
+        f"run `pip install --no-deps 'torchrec>={oldest},<={newest}.99'`, "
+        "or use DynamicTBE without evictd_worker.torchrec"
     )
 
 
