@@ -81,7 +81,7 @@ class EventFile:
             while len(records := np.fromfile(record_file, _record_type(len(self.tables)), block)):
                 lengths, labels = records["lengths"].T.copy(), records["label"].copy()
                 mixed = np.fromfile(id_file, np.int64, int(lengths.sum()))
-                ids = [mixed[places] for places in _places_by_table(records["lengths"])]
+                ids = [np.ascontiguousarray(mixed[places]) for places in _places_by_table(records["lengths"])]
                 starts = range(0, len(records), size)
                 in_batches = np.add.reduceat(lengths, starts, axis=1, dtype=np.int64)
                 cuts = np.pad(in_batches.cumsum(axis=1), ((0, 0), (1, 0))).tolist()
@@ -109,8 +109,10 @@ def _record_type(tables: int) -> np.dtype[np.void]:
     return np.dtype([("label", np.float64), ("lengths", np.int32, (tables,))])
 
 
-def _places_by_table(lengths: Lengths) -> Iterator[NDArray[np.int64]]:
+def _places_by_table(lengths: Lengths) -> Iterator[NDArray[np.int64] | slice]:
     """Where each table's IDs are among all of them. `lengths` is indexed [event, table]."""
+    if (lengths == 1).all():  # the usual case, and the quick one
+        return (slice(table, None, lengths.shape[1]) for table in range(lengths.shape[1]))
     ends = lengths.cumsum(dtype=np.int64).reshape(lengths.shape)
     return map(_spans, ends.T, lengths.T)
 
