@@ -1,5 +1,6 @@
 """Calling a running daemon as an operator."""
 
+from contextlib import suppress
 from typing import Any, Self
 
 import grpc
@@ -13,6 +14,7 @@ from evictd_proto.v1 import operator_pb2 as operator
 from evictd_proto.v1.operator_pb2_grpc import OperatorServiceStub
 
 TIMEOUT = 5.0
+_NOT_LET_IN = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
 class Client:
@@ -21,9 +23,9 @@ class Client:
     def __init__(self, address: str, credentials: Credentials | None = None) -> None:
         self.address = address
         self._credentials = credentials or Credentials()
-        self._metadata = self._credentials.metadata()
-        self._channel = self._credentials.open_channel(address)
-        self._stub = OperatorServiceStub(self._channel)
+        if not address.isprintable():
+            raise InputError(f"{address!r} is not an address; it has a character that cannot be printed")
+        self._metadata, self._channel = self._credentials.metadata(), self._credentials.open_channel(address)
 
     def status(self, limit: int = 0) -> operator.GetStatusResponse:
         status: operator.GetStatusResponse = self.call(operator.GetStatusRequest(limit=limit))
@@ -34,11 +36,30 @@ class Client:
 
     def call(self, request: Message) -> Any:
         """Make the call that takes this kind of request."""
-        method = getattr(self._stub, request.DESCRIPTOR.name.removesuffix("Request"))
         try:
-            return method(request, timeout=TIMEOUT, metadata=self._metadata)
+            try:
+                return self._call(request)
+            except grpc.RpcError as error:
+                if error.code() not in _NOT_LET_IN:
+                    raise
+            self._reconnect()  # a call that was not let in did nothing, so it is safe to repeat
+            return self._call(request)
         except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.UNAVAILABLE:
+                self._reconnect()
             raise InputError(self._explain(error.code(), error.details() or "")) from None
+
+    def _call(self, request: Message) -> Any:
+        method = getattr(OperatorServiceStub(self._channel), request.DESCRIPTOR.name.removesuffix("Request"))
+        return method(request, timeout=TIMEOUT, metadata=self._metadata)
+
+    def _reconnect(self) -> None:
+        """The files may have been rotated. If they cannot be read again, what they held before serves."""
+        with suppress(InputError):
+            self._metadata = self._credentials.metadata()
+        with suppress(InputError):
+            old, self._channel = self._channel, self._credentials.open_channel(self.address)
+            old.close()
 
     def __enter__(self) -> Self:
         return self
@@ -49,8 +70,8 @@ class Client:
     def _explain(self, code: grpc.StatusCode, details: str) -> str:
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return f"what answers at {self.address} is no evictd, or too old for this command"
-        if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-            return f"{self.address}: {details}; see --token-file"
+        if code in _NOT_LET_IN:
+            return f"{self.address}: {details}; see --{'token-file' if 'token' in details else 'client-cert'}"
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
             return details
         cause = NO_ANSWER

@@ -59,6 +59,7 @@ class Config:
     pressure_floor: float = 0.5
     observe: bool = False
     job: str | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
     tables: Mapping[str, TableConfig] = field(default_factory=dict)
 
     listen: str = DEFAULT_ADDRESS
@@ -86,6 +87,23 @@ def _parse_target(value: object) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else parse_size(value)
 
 
+def _parse_name(kind: str, value: object) -> str:
+    check_name(kind, name := parse_text(value))
+    return name
+
+
+def _parse_address(value: object) -> str:
+    if not (address := parse_text(value)).isprintable():
+        raise InputError(f"{address!r} is not an address; it has a character that cannot be printed")
+    return address
+
+
+def _parse_path(value: object) -> str:
+    if "\0" in (path := parse_text(value)):
+        raise InputError(f"{path!r} is not a path; it has a NUL character")
+    return path
+
+
 def _parse_copies(value: object) -> int:
     """More would be a slip, and would take most of an automatic target."""
     with contextlib.suppress(InputError):
@@ -102,18 +120,18 @@ def describe_reserve(copies: int) -> str:
 
 
 RESTART_KEYS: dict[str, Parser[Any]] = {
-    "listen": parse_text,
-    "metrics_listen": parse_text,
+    "listen": _parse_address,
+    "metrics_listen": _parse_address,
     "insecure": parse_switch,
-    "tls_cert": parse_text,
-    "tls_key": parse_text,
-    "tls_client_ca": parse_text,
-    "token_file": parse_text,
-    "operator_token_file": parse_text,
-    "state_file": parse_text,
+    "tls_cert": _parse_path,
+    "tls_key": _parse_path,
+    "tls_client_ca": _parse_path,
+    "token_file": _parse_path,
+    "operator_token_file": _parse_path,
+    "state_file": _parse_path,
     "log_format": one_of("auto", "json", "text"),
     "observe": parse_switch,
-    "job": parse_text,
+    "job": partial(_parse_name, "job"),
 }
 """Settings that a running daemon cannot change."""
 KEYS: dict[str, Parser[Any]] = {
@@ -132,6 +150,7 @@ KEYS: dict[str, Parser[Any]] = {
     "min_free": parse_fraction,
     "pressure_grace": parse_duration,
     "pressure_floor": parse_fraction,
+    "log_level": one_of("debug", "info", "warning", "error"),
     **RESTART_KEYS,
 }
 _PATH_KEYS = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "operator_token_file", "state_file")
@@ -148,7 +167,7 @@ _TABLE_KEYS: dict[str, Parser[Any]] = {
     "importance": _parse_importance,
     "min_share": parse_size,
     "max_share": parse_size,
-    "tbe": parse_text,
+    "tbe": partial(_parse_name, "TBE"),
     "row_bytes": parse_size,
     "fixed_bytes": partial(parse_size, minimum=0),
     "shards": parse_count,

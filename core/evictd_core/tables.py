@@ -1,5 +1,6 @@
 """What a worker says about a table: what it is, which part is here, and how it fares."""
 
+import re
 from dataclasses import dataclass
 
 from evictd_core.errors import InputError
@@ -11,11 +12,21 @@ LONGEST_ERROR = 500
 AGE_BOUNDS = (1, 4, 16, 64, 256, 1024, 4096, 16384, 65536, 262144)
 """Inclusive upper bounds, in steps, of the buckets for age at eviction. A last bucket takes the rest."""
 
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+"""Control characters other than tabs and line ends, and what UTF-8 cannot hold."""
+
 
 def check_name(kind: str, name: object) -> None:
     """Refuse a name that could not serve as a metric label."""
     if not isinstance(name, str) or not 1 <= len(name) <= MAX_NAME_LENGTH:
         raise InputError(f"a {kind} name is text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}")
+    if found := _NOT_TEXT.search(name):
+        what = (
+            "a control character"
+            if found[0] < "\xa0"
+            else "a lone surrogate, as from bytes that are not UTF-8"
+        )
+        raise InputError(f"the {kind} name {name!r:.60} has {found[0]!r}, which is {what}")
 
 
 @dataclass(frozen=True, kw_only=True)

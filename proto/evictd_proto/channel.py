@@ -1,6 +1,7 @@
 """How a client, worker or operator, reaches a coordinator."""
 
 import os
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
@@ -27,19 +28,33 @@ CHANNEL_OPTIONS = (
 
 def read_secret(path: str | Path, what: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if not content:  # as for a moment while it is rewritten; gRPC aborts the process on an empty key
+        raise InputError(f"the {what} {path} is empty")
+    return content
 
 
-def read_token(path: str | Path) -> str:
-    """The token in a file, less the newline or byte-order mark that an editor added."""
+def read_tokens(path: str | Path) -> list[str]:
+    """The token in a file, or the two during a rotation, less what an editor added."""
     raw = read_secret(path, "token file")
     encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    token = raw.decode(encoding, errors="replace").strip()
-    if not (0 < len(token) <= 4096 and token.isascii() and token.isprintable()):
-        raise InputError(f"the token file {path} must hold one line of 1 to 4,096 printable ASCII characters")
-    return token
+    lines = re.split(r"[\r\n]", raw.decode(encoding, errors="replace"))
+    tokens = [token for line in lines if (token := line.strip())]
+    if len(tokens) not in (1, 2) or not all(
+        len(t) <= 4096 and t.isascii() and t.isprintable() for t in tokens
+    ):
+        raise InputError(
+            f"the token file {path} must hold one line of 1 to 4,096 printable ASCII characters, "
+            "or two such lines during a rotation"
+        )
+    # A comment or a title must never become a token that lets people in.
+    if len(tokens) == 2 and any(" " in token or token.startswith("#") for token in tokens):
+        raise InputError(
+            f"the token file {path} has two lines, and one has a space or begins with #; it takes no comments"
+        )
+    return tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +62,7 @@ class Credentials:
     """Files that prove who is who. They are read at each connection, so they can be rotated."""
 
     token_file: str | Path | None = None
+    """Of two tokens, the first is presented."""
     tls_ca: str | Path | None = None
     """The authority that signed the daemon's certificate. Giving it turns TLS on."""
     client_cert: str | Path | None = None
@@ -67,7 +83,7 @@ class Credentials:
         self._tls()
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {read_token(self.token_file)}"),) if self.token_file else ()
+        return (("authorization", f"Bearer {read_tokens(self.token_file)[0]}"),) if self.token_file else ()
 
     def open_channel(self, address: str) -> grpc.Channel:
         tls = self._tls()

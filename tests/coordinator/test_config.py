@@ -144,9 +144,9 @@ def test_check_prints_the_shares():
 
 
 def test_names_stay_text_on_the_terminal(saved):
-    shown = run("check", saved('memory_target = 100\n[tables."[bold]:smile:\\u001b[2J"]')).stdout
-    assert "[bold]:smile:\\x1b[2J" in shown
-    assert "\x1b" not in shown
+    shown = run("check", saved('memory_target = 100\n[tables."[bold]:smile:\\u202e"]')).stdout
+    assert "[bold]:smile:\\u202e" in shown
+    assert "\u202e" not in shown
 
 
 @pytest.mark.parametrize(

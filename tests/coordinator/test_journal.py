@@ -2,6 +2,7 @@
 
 from evictd.daemon.answers import history
 from evictd.job import journal as limits
+from evictd.job.archive import SHARE_CHANGES_BYTES
 from evictd.job.journal import Journal
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -38,7 +39,7 @@ def test_small_decisions_are_bounded_in_number_and_large_ones_in_bytes():
         decide(journal, names)
         journal.shares_changed(operator.ShareChange(moves=dict.fromkeys(names, operator.ShareMove(after=1))))
     answer = asked(journal)
-    assert limits.HISTORY_BYTES / 2 < answer.ByteSize() < limits.HISTORY_BYTES + limits.SHARE_CHANGES_BYTES
+    assert limits.HISTORY_BYTES / 2 < answer.ByteSize() < limits.HISTORY_BYTES + SHARE_CHANGES_BYTES
     assert answer.decisions[-1].id == 1020
     assert answer.share_changes
 
@@ -71,13 +72,15 @@ def test_an_open_decision_is_held_without_its_counts_and_read_with_them():
     assert journal.decisions.nbytes == decision.ByteSize()
 
 
-def test_a_decision_that_finishes_after_it_was_forgotten_stays_forgotten():
+def test_a_decision_that_finishes_late_does_not_become_the_latest():
     journal, _ = new_journal()
     first = decide(journal, ["t"], "pending")
     for _ in range(limits.HISTORY_LENGTH):
         decide(journal, ["t"])
+    first.state = "done"
     journal.finished(first)
-    assert not asked(journal, id=first.id).decisions
+    (folded,) = asked(journal, folded=True).decisions
+    assert (folded.id, folded.fold.decisions) == (limits.HISTORY_LENGTH + 1,) * 2
     assert journal.decisions[-1].id == limits.HISTORY_LENGTH + 1
 
 

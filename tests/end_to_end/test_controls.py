@@ -41,7 +41,7 @@ def test_evict_and_history():
     store = tables()
     with Daemon("--memory-target", "1MiB") as daemon, Agent([store], daemon.address) as agent:
         assert "user: 950 IDs, keep 900, asked 50" in daemon.run("evict", "user", "--dry-run").stdout
-        assert daemon.run("history").stdout == "No decisions yet.\n"
+        assert daemon.run("history").stdout.endswith("\nNo decisions yet.\n")
 
         unanswered = daemon.run("evict", "user", "--wait", "--timeout", "100ms")
         assert (unanswered.returncode, "not every shard has answered" in unanswered.stderr) == (1, True)
@@ -91,8 +91,8 @@ def test_overrides_take_effect_survive_a_restart_and_can_be_cleared(tmp_path):
 
 def test_overrides_are_stored_without_a_flag_and_hold_even_if_they_cannot_be(tmp_path):
     listen = f"unix:{tmp_path}/s"
+    (tmp_path / "evictd").touch()
     with Daemon("--memory-target", "1MiB", listen=listen, env={"XDG_STATE_HOME": str(tmp_path)}) as daemon:
-        (tmp_path / "evictd").touch()
         assert "will not survive a restart" in daemon.run("pause").stderr
         assert daemon.status().overrides.paused
         (tmp_path / "evictd").unlink()

@@ -133,7 +133,7 @@ def test_grpcurl_can_list_check_health_and_be_a_worker():
 
 
 def test_names_stay_text_in_metrics_logs_and_the_terminal():
-    name = 'a"b\\c\n\x1b[2J[red]é'
+    name = 'a"b\\c\n\u202e[red]é'
     store = CountingStore(name, [spec(name, 10)], {name: 20})
     with (
         Daemon("--memory-target", "1MiB") as daemon,
@@ -145,4 +145,4 @@ def test_names_stay_text_in_metrics_logs_and_the_terminal():
         for command in ("status", "history"):
             shown = daemon.run(command).stdout
             assert "[red]é" in shown
-            assert "\x1b" not in shown
+            assert "\u202e" not in shown

@@ -9,6 +9,7 @@ from evictd.cli.history import describe
 from evictd.cli.output import console, json_option, print_json
 from evictd.client import Client, as_document
 from evictd_core.errors import InputError
+from evictd_core.tables import check_name
 from evictd_core.units import format_size, parse_count, parse_duration, parse_size
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -42,6 +43,7 @@ def evict(
     """
     if (table is None) == (tbe is None):
         raise InputError("name either a TABLE or a --tbe")
+    check_name("TBE" if table is None else "table", tbe if table is None else table)
     deadline = time.monotonic() + parse_duration(timeout)
     limit = None if keep is None else parse_count(keep, minimum=0)
     request = operator.EvictRequest(table=table, tbe=tbe, keep=limit, dry_run=dry_run)
@@ -144,6 +146,8 @@ def set_target(
     _confirm(
         "The target is {}, and the ceiling {}. The tables hold {}.".format(*sizes), answer.stored, as_json
     )
+    if answer.warning:
+        click.echo(f"evictd: {answer.warning}", err=True)
 
 
 @click.command("clear-overrides")

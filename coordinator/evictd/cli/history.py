@@ -11,6 +11,7 @@ from evictd.cli.output import console, json_option, print_json
 from evictd.client import Client, as_document
 from evictd.job.journal import Drop
 from evictd_core.errors import printable
+from evictd_core.tables import check_name
 from evictd_core.units import format_size
 from evictd_proto.v1 import operator_pb2 as operator
 
@@ -22,28 +23,50 @@ _MOST_TABLES_SHOWN = 8
     "--limit", "-n", type=click.IntRange(0, 1000), default=20, show_default=True, help="How many; 0 for all."
 )
 @click.option("--table", default="", metavar="NAME", help="Only decisions that evict from this table.")
+@click.option(
+    "--unfolded", is_flag=True, help="List the latest routine evictions one by one, as --json does."
+)
 @json_option
 @with_client
-def history(client: Client, limit: int, table: str, as_json: bool) -> None:
-    """List recent evictions, changes of shares, and what went to disk and came back.
+def history(client: Client, limit: int, table: str, unfolded: bool, as_json: bool) -> None:
+    """List evictions, changes of shares, use of the disks, warnings and overrides.
 
+    Routine evictions that are alike are folded into one entry an hour, which shows the last of them.
     "asked" goes by the counts that the decision saw. More is freed if the table grew before its next step.
     """
-    answer = client.call(operator.GetHistoryRequest(limit=limit, table=table))
+    if table:
+        check_name("table", table)
+    answer = client.call(
+        operator.GetHistoryRequest(limit=limit, table=table, folded=not (unfolded or as_json))
+    )
     entries = [(decision.time, describe(decision, table)) for decision in answer.decisions]
     entries += [(change.time, _describe_change(change)) for change in answer.share_changes]
     entries += [(period.time, describe_period(period, table)) for period in answer.disk_periods]
+    entries += [(event.time, _describe_event(event)) for event in answer.events]
     if as_json:
         print_json(as_document(answer))
-    elif entries:
-        newest = sorted(entries, key=lambda entry: entry[0])[-limit:]
+        return
+    if newest := sorted(entries, key=lambda entry: entry[0])[-limit:]:
         console().print(*(line for _, lines in newest for line in lines), sep="\n")
-    else:
-        click.echo("No decisions yet.")
+    if not answer.decisions:
+        click.echo(printable(f"No decisions on {table!r} yet." if table else "No decisions yet."))
 
 
 def _when(time: float) -> str:
     return datetime.fromtimestamp(time).astimezone().strftime("%b %d %H:%M:%S %Z")
+
+
+def _describe_event(event: operator.Event) -> Iterator[Text]:
+    heading = printable(f"{_when(event.time)}  {event.name.replace('_', ' ')}")
+    details = ", ".join(f"{key} {_detail(key, value)}" for key, value in sorted(event.details.items()))
+    yield Text.assemble(
+        (heading, "bold yellow" if event.warning else "bold"), printable(f"  {details}".rstrip())
+    )
+
+
+def _detail(key: str, value: str) -> str:
+    is_size = key in ("memory_target", "ceiling", "disk_target") and value.isdecimal()
+    return format_size(int(value)) if is_size else value
 
 
 def _describe_change(change: operator.ShareChange) -> Iterator[Text]:
@@ -83,17 +106,31 @@ def describe(decision: operator.Decision, first: str = "") -> Iterator[Text]:
         yield Text("    the cause passed before every shard had evicted")
     victims = sorted(decision.victims.items(), key=lambda item: (item[0] != first, -item[1].asked, item[0]))
     for name, victim in victims[:_MOST_TABLES_SHOWN]:
-        yield Text(printable(f"    {name}: {_figures(decision, decision.counts[name], victim)}"))
+        yield Text(printable(f"    {name}: {_figures(decision, decision.counts.get(name), victim)}"))
     yield from _left_out(len(victims))
     if decision.error:
         yield Text(printable(f"    error: {decision.error}"), "red")
+    if decision.HasField("fold"):
+        yield _describe_fold(decision.fold, first)
 
 
-def _figures(decision: operator.Decision, ids: int, victim: operator.Victim) -> str:
+def _describe_fold(fold: operator.Fold, first: str) -> Text:
+    tables = sorted(fold.freed.items(), key=lambda item: (item[0] != first, -item[1], item[0]))
+    freed = ", ".join(f"{ids:,} of {name}" for name, ids in tables[:_MOST_TABLES_SHOWN] if ids)
+    freed += ", ..." * (bool(freed) and len(tables) > _MOST_TABLES_SHOWN)
+    return Text(
+        printable(
+            f"    the last of {fold.decisions:,} since {_when(fold.since)}, which freed {freed or 'nothing'}"
+        )
+    )
+
+
+def _figures(decision: operator.Decision, ids: int | None, victim: operator.Victim) -> str:
     if {Drop.DISK_FAULT, Drop.DAMAGE} & set(decision.reasons):
         return f"dropped {victim.freed:,}"
     spills = victim.HasField("spilled")
-    asked = f"{ids:,} IDs{' on disk' * decision.on_disk}, keep {victim.keep:,}, asked {victim.asked:,}"
+    held = "" if ids is None else f"{ids:,} IDs{' on disk' * decision.on_disk}, "
+    asked = f"{held}keep {victim.keep:,}, asked {victim.asked:,}"
     if decision.state in ("dry_run", "observed"):
         return asked + ", which would be spilled" * spills
     if decision.on_disk:

@@ -63,18 +63,25 @@ from evictd.config import load_config
 @click.option("--observe", is_flag=True, help="Decide, log and export, but command and limit nothing.")
 @click.option("--job", metavar="NAME", help="Serve only this job.  [default: the first to connect]")
 @click.option(
-    "--state-file", metavar="FILE", help="Where overrides are stored.  [default: in ~/.local/state/evictd]"
+    "--state-file",
+    metavar="FILE",
+    help="Where overrides are stored, with the history beside it.  [default: in ~/.local/state/evictd]",
 )
 @click.option("--tls-cert", metavar="FILE", help="The daemon's certificate, in PEM.")
 @click.option("--tls-key", metavar="FILE", help="Its key.")
 @click.option("--tls-client-ca", metavar="FILE", help="Require client certificates from this authority.")
-@click.option("--token-file", metavar="FILE", help="Require this token of workers and readers.")
+@click.option("--token-file", metavar="FILE", help="Require a token from this file of workers and readers.")
 @click.option(
-    "--operator-token-file", metavar="FILE", help="Require this token for calls that change anything."
+    "--operator-token-file",
+    metavar="FILE",
+    help="Require a token from this file for calls that change anything.",
 )
 @click.option("--insecure", is_flag=True, help="Listen beyond loopback without TLS and authentication.")
 @click.option(
     "--log-format", metavar="auto|json|text", help="auto is text on a terminal, and JSON elsewhere."
+)
+@click.option(
+    "--log-level", metavar="debug|info|warning|error", help="The least that is logged.  [default: info]"
 )
 def serve(config: Path | None, **flags: str | bool | None) -> None:
     """Run the coordinator.

@@ -1,7 +1,7 @@
 """Keeps the answers to operators from filling the daemon's memory, however many ask at once."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
 from evictd.daemon.access import Context
@@ -45,30 +45,42 @@ def history(
     journal: Journal, request: operator.GetHistoryRequest, unfinished: operator.DiskPeriod | None = None
 ) -> bytes:
     """An encoded GetHistoryResponse. As objects, its entries would take several times the memory."""
-    decisions, changes = journal.decisions.encoded(request.id), journal.share_changes.encoded()
+    decisions = _decisions(journal, request)
+    if request.id:
+        return b"".join(repeated("decisions", decisions))
+    changes, events = journal.share_changes.encoded(), journal.archive.events()
     periods: Iterator[bytes] = chain(
         [unfinished.SerializeToString()] if unfinished else [], journal.disk_periods.encoded()
     )
-    if request.id:
-        changes = periods = iter(())
     if table := request.table:
-        decisions = (data for data in decisions if table in operator.Decision.FromString(data).victims)
+        decisions = (data for data in decisions if _evicts_from(operator.Decision.FromString(data), table))
         changes = (data for data in changes if table in operator.ShareChange.FromString(data).moves)
         periods = (data for data in periods if table in operator.DiskPeriod.FromString(data).tables)
-    fields = operator.GetHistoryResponse.DESCRIPTOR.fields_by_name
-    return b"".join(
-        [
-            *_repeated(fields["decisions"].number, decisions, request.limit),
-            *_repeated(fields["share_changes"].number, changes, request.limit),
-            *_repeated(fields["disk_periods"].number, periods, request.limit),
-        ]
-    )
+        events = iter(())
+    fields = {"decisions": decisions, "share_changes": changes, "disk_periods": periods, "events": events}
+    return b"".join(chain.from_iterable(repeated(*field, request.limit) for field in fields.items()))
 
 
-def _repeated(field: int, newest_first: Iterator[bytes], limit: int) -> Iterator[bytes]:
+def _decisions(journal: Journal, request: operator.GetHistoryRequest) -> Iterator[bytes]:
+    """Newest first."""
+    archived, latest = journal.archive.decisions(), set[int]() if request.folded else journal.decisions.keys()
+    known = {*archived, *journal.pending, *latest}
+    for key in sorted(known & {request.id} if request.id else known, reverse=True):
+        if key in latest:
+            yield from journal.decisions.encoded(key)
+        else:
+            yield archived.get(key) or journal.encoded(journal.pending[key])
+
+
+def _evicts_from(decision: operator.Decision, table: str) -> bool:
+    return table in decision.victims or table in decision.fold.freed
+
+
+def repeated(field: str, newest_first: Iterable[bytes], limit: int = 0) -> Iterator[bytes]:
     """On the wire, each message of a repeated field follows the field's tag and its own length."""
+    tag = _varint(operator.GetHistoryResponse.DESCRIPTOR.fields_by_name[field].number << 3 | 2)
     for data in reversed(list(islice(newest_first, limit or None))):
-        yield _varint(field << 3 | 2) + _varint(len(data))
+        yield tag + _varint(len(data))
         yield data
 
 

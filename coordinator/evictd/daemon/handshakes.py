@@ -34,11 +34,20 @@ class Handshakes(grpc.aio.ServerInterceptor):
         self._credentials: grpc.ServerCredentials | None = None
 
     def credentials(
-        self, certificate: grpc.ServerCertificateConfiguration, *, mutual: bool
+        self,
+        initial: grpc.ServerCertificateConfiguration,
+        renewed: Callable[[], grpc.ServerCertificateConfiguration | None],
+        *,
+        mutual: bool,
     ) -> grpc.ServerCredentials:
-        """The same TLS as static credentials give, with each connection counted."""
+        """TLS with each connection counted. `renewed` gives a certificate to change to, or None."""
+
+        def connected() -> Any:
+            self._unmatched.append(time.monotonic())  # on one of gRPC's threads
+            return renewed()
+
         # Kept here, because gRPC calls back through a pointer to them that holds no reference.
-        self._credentials = grpc.dynamic_ssl_server_credentials(certificate, self._connected, mutual)
+        self._credentials = grpc.dynamic_ssl_server_credentials(initial, connected, mutual)
         self._cause = (
             "a connection brought no call; its client may distrust the TLS certificate (authority, name or expiry), "
             f"{'lack a good client certificate, ' * mutual}or speak plaintext"
@@ -67,10 +76,6 @@ class Handshakes(grpc.aio.ServerInterceptor):
         return grpc.unary_unary_rpc_method_handler(
             answer, handler.request_deserializer, handler.response_serializer
         )
-
-    def _connected(self) -> Any:
-        """Runs on gRPC's threads. Returning None keeps the certificate."""
-        self._unmatched.append(time.monotonic())
 
     def _is_new(self, peer: str) -> bool:
         if not peer.startswith("ipv"):

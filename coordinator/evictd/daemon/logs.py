@@ -12,16 +12,24 @@ _logger = logging.getLogger("evictd")
 
 
 def log(level: int, event: str, fields: Mapping[str, object]) -> None:
-    _logger.log(level, event, extra={"fields": fields})
+    # Whoever started the daemon on port 0 learns its address from that one line, so no level hides it.
+    if _logger.isEnabledFor(level) or event == "listening":
+        _logger.handle(
+            _logger.makeRecord(_logger.name, level, "", 0, event, (), None, extra={"fields": fields})
+        )
 
 
-def set_up_logging(log_format: str) -> None:
+def set_log_level(level: str) -> None:
+    _logger.setLevel(level.upper())
+
+
+def set_up_logging(log_format: str, level: str) -> None:
     as_json = log_format == "json" or (log_format == "auto" and not sys.stderr.isatty())
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=as_json))
     handler.addFilter(_is_an_event)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    _logger.setLevel(logging.INFO)
+    set_log_level(level)
 
 
 def _is_an_event(record: logging.LogRecord) -> bool:

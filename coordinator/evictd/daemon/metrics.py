@@ -43,6 +43,7 @@ class Reading:
     pending: int
     latency: Histogram
     config_is_loaded: bool
+    certificate_expiry: float | None
 
     @classmethod
     def of(cls, machine: CoordinatorMachine, now: float) -> Self:
@@ -59,6 +60,7 @@ class Reading:
             machine.job.commands.pending,
             journal.latency.copy(),
             not journal.config_problem,
+            journal.certificate_expiry,
         )
 
 
@@ -95,6 +97,11 @@ def _job(reading: Reading) -> Iterator[Metric]:
         yield _gauge(name, meaning, [], [([], value)])
     overridden = (([key], bool(getattr(status.overrides, key))) for key in ("memory_target", "ceiling"))
     yield _gauge("overridden", "1 while an operator's figure outranks the config's.", ["setting"], overridden)
+    active = (([key], bool(getattr(status.overrides, key))) for key in ("memory_target", "ceiling", "paused"))
+    yield _gauge("override_active", "1 while an operator's override is in force.", ["setting"], active)
+    if reading.certificate_expiry is not None:
+        meaning = "When the certificates in use stop letting clients connect."
+        yield _gauge("certificate_expiry_timestamp_seconds", meaning, [], [([], reading.certificate_expiry)])
 
 
 def _tbes(reading: Reading) -> Iterator[Metric]:

@@ -1,6 +1,8 @@
 """The operator's calls."""
 
 import asyncio
+import logging
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -8,14 +10,16 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from evictd.daemon.access import Context, Tokens
+from evictd.daemon.access import Access, Context
 from evictd.daemon.answers import Outbox, history
+from evictd.daemon.logs import log
 from evictd.daemon.state_file import as_fields, write_overrides
 from evictd.daemon.streams import StreamServer
 from evictd.job import manual
 from evictd.job.machine import CoordinatorMachine
+from evictd.job.names import no_table, table_names
 from evictd.job.refusals import Code, Refusal, malformed
-from evictd.job.status import snapshot
+from evictd.job.status import beyond_hosts, snapshot
 from evictd_core.errors import InputError
 from evictd_core.units import LARGEST, format_size
 from evictd_proto.v1 import operator_pb2 as operator
@@ -24,13 +28,23 @@ _DESCRIPTOR = operator.DESCRIPTOR.services_by_name["OperatorService"]
 SERVICE = _DESCRIPTOR.full_name
 
 
+def _beyond_own_host(target: int) -> str:
+    """Before a worker has told of its host, the daemon's own is the best guess."""
+    if target <= (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        return ""
+    return (
+        f"the target, {format_size(target)}, is more than the {format_size(total)} of the daemon's host, "
+        "and no worker has told of its own yet"
+    )
+
+
 class Operators:
     """Each method is named for the call that it answers."""
 
     def __init__(
-        self, machine: CoordinatorMachine, streams: StreamServer, tokens: Tokens, state_file: Path | None
+        self, machine: CoordinatorMachine, streams: StreamServer, access: Access, state_file: Path | None
     ) -> None:
-        self._machine, self._streams, self._tokens, self._state_file = machine, streams, tokens, state_file
+        self._machine, self._streams, self._access, self._state_file = machine, streams, access, state_file
         self._now = asyncio.get_running_loop().time
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -46,7 +60,16 @@ class Operators:
         return snapshot(self._machine.job, self._now(), request.limit)
 
     def GetHistory(self, request: operator.GetHistoryRequest) -> bytes:
-        return history(self._machine.journal, request, self._machine.job.disk_periods.so_far(self._now()))
+        job = self._machine.job
+        answer = history(job.journal, request, job.disk_periods.so_far(self._now()))
+        if (
+            request.table
+            and not answer
+            and (names := table_names(job.catalog))
+            and request.table not in names
+        ):
+            raise no_table(request.table, names, job.catalog, for_a_tbe="name one of its tables")
+        return answer
 
     def Evict(self, request: operator.EvictRequest) -> operator.EvictResponse:
         return manual.evict(self._machine.job, request, self._now())
@@ -70,7 +93,9 @@ class Operators:
             ceiling=request.ceiling or None,
             paused=self._machine.overrides.paused,
         )
-        return operator.SetTargetResponse(stored=self._override(overrides, force=request.force))
+        stored, job = self._override(overrides, force=request.force), self._machine.job
+        warning = beyond_hosts(job) if job.roster.workers else _beyond_own_host(request.memory_target)
+        return operator.SetTargetResponse(stored=stored, warning=warning)
 
     def ClearOverrides(self, _request: operator.ClearOverridesRequest) -> operator.ClearOverridesResponse:
         return operator.ClearOverridesResponse(stored=self._override(operator.Overrides()))
@@ -107,7 +132,8 @@ class Operators:
                 except DecodeError:
                     raise malformed(f"the message is no {request_type}") from None
                 reads = name.startswith("Get") or getattr(request, "dry_run", False)
-                self._tokens.check(context, changes=not reads)
+                log(logging.DEBUG, "call", {"method": name, "peer": context.peer()})
+                self._access.check(context, changes=not reads)
                 return await outbox.send(context, lambda: encoded(request))
             except Refusal as refusal:
                 code, reason = refusal.code, str(refusal)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evictd.config import RESTART_KEYS, Config
 from evictd.config_file import MAX_FILE_BYTES
-from evictd.daemon.access import Tokens
+from evictd.daemon.logs import set_log_level
 from evictd.daemon.streams import StreamServer
 from evictd.job.machine import CoordinatorMachine
 from evictd_core.errors import InputError
@@ -26,9 +26,9 @@ def content_of(path: Path | None) -> bytes | None:
 
 class Reloader:
     def __init__(
-        self, load: Callable[[], Config], machine: CoordinatorMachine, streams: StreamServer, tokens: Tokens
+        self, load: Callable[[], Config], machine: CoordinatorMachine, streams: StreamServer
     ) -> None:
-        self._load, self._machine, self._streams, self._tokens = load, machine, streams, tokens
+        self._load, self._machine, self._streams = load, machine, streams
 
     async def watch(self, path: Path | None, loaded: bytes | None) -> None:
         """`loaded` is what the file held when the daemon read it."""
@@ -41,8 +41,6 @@ class Reloader:
                 loaded = content
                 self.reload()
             previous = content
-            with contextlib.suppress(InputError):  # in mid-rotation, the old tokens serve a moment longer
-                self._tokens.reload()
 
     def reload(self) -> None:
         old, journal = self._machine.config, self._machine.journal
@@ -55,6 +53,7 @@ class Reloader:
             journal.warn("config_refused", cause=str(error))
             return
         journal.config_problem = ""
+        set_log_level(new.log_level)
         journal.info("config_reloaded", memory_target=new.memory_target, disk_target=new.disk_target)
         if fixed:
             journal.warn("restart_needed", keys=list(fixed))

@@ -7,7 +7,7 @@ import logging
 import resource
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,14 +17,18 @@ from grpc_reflection.v1alpha import reflection
 
 from evictd.config import Config, describe_reserve
 from evictd.daemon import operators
-from evictd.daemon.access import Tokens, listen
+from evictd.daemon.access import Access
 from evictd.daemon.handshakes import Handshakes
+from evictd.daemon.history_file import HistoryFile
+from evictd.daemon.listening import listen
 from evictd.daemon.logs import log, set_up_logging
 from evictd.daemon.metrics import Reading
 from evictd.daemon.reloading import Reloader, content_of
+from evictd.daemon.rotation import Rotation
 from evictd.daemon.state_file import as_fields, read_mark, read_overrides, state_path, write_mark
 from evictd.daemon.streams import SERVICE, StreamServer
 from evictd.daemon.web import WebServer
+from evictd.job.archive import Archive
 from evictd.job.checks import MAX_MESSAGE_BYTES, MAX_WORKERS
 from evictd.job.machine import CoordinatorMachine, RunningJob
 from evictd.job.status import VERSION
@@ -47,7 +51,7 @@ def serve(load: Callable[[], Config], config_path: Path | None) -> None:
     """Run until SIGTERM or SIGINT. `load` reads the settings, now and at each reload."""
     content = content_of(config_path)
     config = load()
-    set_up_logging(config.log_format)
+    set_up_logging(config.log_format, config.log_level)
     _tune_process()
     asyncio.run(_serve(config, load, config_path, content))
 
@@ -70,31 +74,41 @@ def _store_mark(state_file: Path | None, running: RunningJob | None) -> None:
         log(logging.WARNING, "state_not_stored", {"file": str(state_file), "cause": error.strerror})
 
 
+def _log_and_keep(archive: Archive, level: int, event: str, fields: Mapping[str, object]) -> None:
+    log(level, event, fields)
+    archive.note_logged(time.time(), level, event, fields)
+
+
 async def _serve(
     config: Config, load: Callable[[], Config], config_path: Path | None, content: bytes | None
 ) -> None:
     loop = asyncio.get_running_loop()
-    tokens, state_file = Tokens(config), state_path(config)
+    access, state_file, archive = Access(config), state_path(config), Archive()
     machine = CoordinatorMachine(
         config,
         loop.time(),
-        log=log,
+        log=partial(_log_and_keep, archive),
         epoch=time.time() - loop.time(),
         running=read_mark(state_file),
         remember=partial(_store_mark, state_file),
+        archive=archive,
     )
     machine.override(overrides := read_overrides(state_file))
-    streams = StreamServer(machine, tokens)
-    reloader = Reloader(load, machine, streams, tokens)
+    journal, streams = machine.journal, StreamServer(machine, access)
+    reloader, rotation = Reloader(load, machine, streams), Rotation(access, streams, journal)
 
-    stopping = asyncio.Event()
+    def reload() -> None:
+        reloader.reload()
+        rotation.reload()
+
+    stopping, stopped = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
-    loop.add_signal_handler(signal.SIGHUP, reloader.reload)
+    loop.add_signal_handler(signal.SIGHUP, reload)
 
-    handshakes = Handshakes(machine.journal)
+    handshakes = Handshakes(journal)
     server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[handshakes] if config.tls_cert else [])
-    calls = operators.Operators(machine, streams, tokens, state_file)
+    calls = operators.Operators(machine, streams, access, state_file)
     server.add_generic_rpc_handlers((streams.handler(), calls.handler()))
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -103,16 +117,25 @@ async def _serve(
     services = (SERVICE, operators.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(services, server)
 
-    address = listen(server, config, handshakes)
+    tls, mutual = access.certificates, bool(config.tls_client_ca)
+    credentials = handshakes.credentials(tls.initial, tls.take_unserved, mutual=mutual) if tls else None
+    address = listen(server, config, credentials)
+    # Only now that the address is ours, or this would be another daemon's file.
+    history_file = HistoryFile(state_file, journal) if state_file else None
+    if history_file:
+        history_file.restore()
     await server.start()
     try:
         web = WebServer(
             config.metrics_listen, lambda: Reading.of(machine, loop.time()), lambda: bool(machine.woken)
         )
-        watching = asyncio.create_task(reloader.watch(config_path, content))
+        watching = [
+            asyncio.create_task(reloader.watch(config_path, content)),
+            asyncio.create_task(rotation.watch()),
+        ]
+        storing = asyncio.create_task(history_file.keep_up(stopped)) if history_file else None
         streams.run()
         web.ready = True
-        journal = machine.journal
         journal.info(
             "listening",
             address=address,
@@ -129,8 +152,13 @@ async def _serve(
         await stopping.wait()
         journal.info("stopping")
         web.ready = False
-        watching.cancel()
+        for task in watching:
+            task.cancel()
         await checks.enter_graceful_shutdown()
         streams.stop()
     finally:
         await server.stop(grace=1)
+    machine.job.disk_periods.close(loop.time())
+    stopped.set()
+    if storing:
+        await storing

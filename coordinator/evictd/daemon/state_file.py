@@ -1,10 +1,13 @@
-"""The two things that the daemon stores: an operator's overrides, and a mark while a job runs."""
+"""The state file and its neighbour: an operator's overrides, and a mark while a job runs."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
+from operator import index
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from evictd.config import Config
 from evictd.job.machine import RunningJob
@@ -77,26 +80,36 @@ def _read(path: Path, newest: int, advice: str) -> dict[str, Any] | None:
     try:
         with path.open("rb") as file:
             state: dict[str, Any] = json.loads(file.read(_LARGEST_FILE))
-        version = state["version"]
+        version = index(state["version"])
     except OSError as error:
         raise InputError(f"cannot read the state file {path}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, RecursionError):
         raise InputError(f"the state file {path} is damaged; {advice}") from None
     if version not in range(1, newest + 1):
         raise InputError(
-            f"the state file {path} has version {version!r:.40}, and this evictd reads up to {newest}"
+            f"the state file {path} has version {version!s:.40}, and this evictd reads up to {newest}"
         )
     return state
 
 
 def _write(path: Path, state: dict[str, object]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(state).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A crash at any point leaves either the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
-    with draft.open("w") as file:
-        file.write(json.dumps(state) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        draft.unlink(missing_ok=True)  # on a full disk, it would take the room that an override needs
+        raise
     draft.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import grpc
 from google.protobuf.message import DecodeError
 
-from evictd.daemon.access import Context, Tokens
+from evictd.daemon.access import Access, Context
 from evictd.job.checks import HELLO_TIMEOUT, MAX_WORKERS, check_limit
 from evictd.job.machine import CoordinatorMachine
 from evictd.job.refusals import Code, Refusal, malformed
@@ -30,8 +30,8 @@ class _Link:
 
 
 class StreamServer:
-    def __init__(self, machine: CoordinatorMachine, tokens: Tokens) -> None:
-        self._machine, self._tokens = machine, tokens
+    def __init__(self, machine: CoordinatorMachine, access: Access) -> None:
+        self._machine, self._access = machine, access
         self._loop = asyncio.get_running_loop()
         self._links: dict[Stream, _Link] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -61,6 +61,19 @@ class StreamServer:
         for stream in self._links:
             self._machine.end(stream, Refusal(Code.UNAVAILABLE, "the daemon is shutting down"))
         self.run()
+
+    def end_unwelcome(self) -> int:
+        """End the streams whose token or authority has been removed. Returns how many."""
+        ended = 0
+        for stream, link in self._links.items():
+            try:
+                if not (stream.ended or link.context.done()):
+                    self._access.check(link.context, changes=False)
+            except Refusal as refusal:
+                self._machine.end(stream, Refusal(refusal.code, f"after a rotation, {refusal}"))
+                ended += 1
+        self.run()
+        return ended
 
     def _deliver(self) -> None:
         """Hand the machine what has come, and gather what comes next for a moment.
@@ -114,7 +127,7 @@ class StreamServer:
         impatience = self._loop.call_later(HELLO_TIMEOUT, self._give_up_on_hello, stream)
         try:
             try:
-                self._tokens.check(context, changes=False)
+                self._access.check(context, changes=False)
                 check_limit("the number of streams", len(self._links), 2 * MAX_WORKERS)
             except Refusal as refusal:
                 machine.refuse(stream, refusal, self._loop.time())

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from evictd.daemon.access import cannot_listen, split_address
+from evictd.daemon.listening import cannot_listen, split_address
 from evictd.daemon.metrics import Reading
 from evictd.daemon.scrapes import Page, scrape
 

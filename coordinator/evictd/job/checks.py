@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from evictd.job.refusals import Code, Refusal, malformed
-from evictd_core.tables import MAX_NAME_LENGTH
+from evictd_core.errors import InputError
+from evictd_core.tables import MAX_NAME_LENGTH, check_name
 from evictd_core.units import LARGEST
 from evictd_proto import OLDEST_PROTOCOL, PROTOCOL
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -88,6 +89,11 @@ def _check_name(kind: str, name: str, *, required: bool = True) -> None:
         check_limit(f"the length of the {kind} name {name[:20]!r}...", len(name), MAX_NAME_LENGTH)
     if required and not name:
         raise malformed(f"the {kind} name is empty")
+    try:
+        if name:
+            check_name(kind, name)
+    except InputError as error:
+        raise malformed(str(error)) from None
 
 
 def _check_table(table: pb.Table, world_size: int) -> None:

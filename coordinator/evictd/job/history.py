@@ -1,14 +1,14 @@
 """The newest messages of one kind, bounded in number and in bytes."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, KeysView, Sequence
 from typing import Generic, NamedTuple, TypeVar, overload
 
 from google.protobuf.message import Message
 
 from evictd_proto.v1 import operator_pb2 as operator
 
-Entry = TypeVar("Entry", operator.Decision, operator.ShareChange, operator.DiskPeriod)
+Entry = TypeVar("Entry", operator.Decision, operator.ShareChange, operator.DiskPeriod, operator.Event)
 
 
 class _Stored(NamedTuple):
@@ -47,6 +47,18 @@ class History(Sequence[Entry], Generic[Entry]):
         if not key:
             return (stored.encoded() for stored in reversed(self._entries.values()))
         return iter([self._entries[key].encoded()] if key in self._entries else [])
+
+    def items(self) -> Iterator[tuple[int, bytes]]:
+        return ((key, stored.encoded()) for key, stored in self._entries.items())
+
+    def keys(self) -> KeysView[int]:
+        return self._entries.keys()
+
+    def pop(self, key: int) -> Entry | None:
+        if (stored := self._entries.pop(key, None)) is None:
+            return None
+        self.nbytes -= stored.cost
+        return self._decode(stored)
 
     def __len__(self) -> int:
         return len(self._entries)

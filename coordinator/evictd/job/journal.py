@@ -6,9 +6,10 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple
 
+from evictd.job.archive import Archive, Kind, rare_kind
 from evictd.job.history import History
 from evictd_core.tables import AGE_BOUNDS
 from evictd_core.units import LARGEST
@@ -17,11 +18,8 @@ from evictd_proto.v1 import operator_pb2 as operator
 
 HISTORY_LENGTH = 1000
 HISTORY_BYTES = 6 * 2**20
-SHARE_CHANGES_LENGTH = 100
-SHARE_CHANGES_BYTES = 2**20
-DISK_PERIODS_LENGTH = 180
-DISK_PERIODS_BYTES = 2**20
 REFUSALS_LISTED = 8
+_MOST_INTERRUPTED = 32
 REFUSALS_FORGOTTEN_AFTER = 3600.0
 _REFUSALS_REMEMBERED = 64
 _LONGEST_CAUSE = 1000
@@ -106,19 +104,24 @@ def _bytes_in_memory(decision: operator.Decision) -> int:
 
 
 class Journal:
-    def __init__(self, log: Log, epoch: float, started: float) -> None:
+    def __init__(self, log: Log, epoch: float, started: float, archive: Archive | None = None) -> None:
         """`epoch` is the Unix time at which the machine's clock read 0."""
         self._log = log
         self.epoch, self.started = epoch, started
         self.reached = False
         """Whether any worker has been let in."""
         self.decisions = History(operator.Decision, HISTORY_LENGTH, HISTORY_BYTES)
-        self.share_changes = History(operator.ShareChange, SHARE_CHANGES_LENGTH, SHARE_CHANGES_BYTES)
-        self.disk_periods = History(operator.DiskPeriod, DISK_PERIODS_LENGTH, DISK_PERIODS_BYTES)
-        self._keys = count(1)
+        """The latest, one by one."""
+        self.archive = archive or Archive()
+        self.share_changes, self.disk_periods = self.archive.share_changes, self.archive.disk_periods
+        self.pending: dict[int, operator.Decision] = {}
+        """Those that have yet to end, however many have come after them."""
         self.last_id = 0
         self.config_problem = ""
         """Why the config file, as it is now, was refused."""
+        self.credential_problems: dict[str, str] = {}
+        """The same for the files of "tokens" and of "certificates"."""
+        self.certificate_expiry: float | None = None
 
         self.tables: defaultdict[str, TableTotals] = defaultdict(TableTotals)
         self.triggers: Counter[tuple[str, str]] = Counter()
@@ -171,9 +174,10 @@ class Journal:
         """Give a decision its ID and put it on record. One that is pending may change until it is `finished`."""
         self._announce(decision)
         if decision.state == "pending":
-            self.decisions.add_unsettled(decision.id, decision, _bytes_in_memory(decision))
+            self._hold(decision)
         else:
             self.decisions.add(decision.id, decision)
+            self._archive(decision)
 
     def opened(self, decision: operator.Decision) -> operator.Decision:
         """Record a pending decision. Returns a copy without the counts, to hold, update and pass to `finished`.
@@ -185,8 +189,27 @@ class Journal:
         rest = operator.Decision.FromString(decision.SerializeToString())
         rest.ClearField("counts")
         held = operator.Decision.FromString(rest.SerializeToString())  # clearing a field frees nothing
-        self.decisions.add_unsettled(decision.id, held, _bytes_in_memory(held), counts)
+        self._hold(held, counts)
         return held
+
+    def _hold(self, decision: operator.Decision, counts: bytes = b"") -> None:
+        self.decisions.add_unsettled(decision.id, decision, _bytes_in_memory(decision), counts)
+        self.pending[decision.id] = decision
+        if rare_kind(decision):
+            self.archive.note_rare_addition()
+
+    def _archive(self, decision: operator.Decision) -> None:
+        self.archive.add_decision(operator.Decision.FromString(self.encoded(decision)))
+
+    def encoded(self, decision: operator.Decision) -> bytes:
+        """With its counts, unless it has been open for so long that they are forgotten."""
+        return next(self.decisions.encoded(decision.id), None) or decision.SerializeToString()
+
+    def lasting(self) -> list[Kind]:
+        """What a daemon should remember if it took this one's place now."""
+        ending = operator.Decision(state="interrupted").SerializeToString()  # a field's last value counts
+        rare = islice(filter(rare_kind, reversed(self.pending.values())), _MOST_INTERRUPTED)
+        return [*self.archive.by_kind(), Kind("decisions", [self.encoded(each) + ending for each in rare])]
 
     def _announce(self, decision: operator.Decision) -> None:
         self.last_id += 1
@@ -208,6 +231,8 @@ class Journal:
 
     def finished(self, decision: operator.Decision) -> None:
         self.decisions.settle(decision.id)
+        del self.pending[decision.id]
+        self._archive(decision)
         self.outcomes[decision.state] += 1
         freed = {name: victim.freed for name, victim in sorted(decision.victims.items())}
         self.info(
@@ -215,13 +240,13 @@ class Journal:
         )
 
     def shares_changed(self, change: operator.ShareChange) -> None:
-        self.share_changes.add(next(self._keys), change)
+        self.archive.add_share_change(change)
         self.share_moves += change.applied
         shares = {name: move.after for name, move in sorted(change.moves.items())}
         self.info("shares_moved" if change.applied else "shares_advised", cause=change.cause, shares=shares)
 
     def disk_period_ended(self, period: operator.DiskPeriod) -> None:
-        self.disk_periods.add(next(self._keys), period)
+        self.archive.add_disk_period(period)
 
     def freed(self, table: str, reason: str, ids: int, row_bytes: int) -> None:
         self.tables[table].evicted_ids[reason] += ids

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from evictd.config import Config
+from evictd.job.archive import Archive
 from evictd.job.catalog import check_thresholds, declarations_in
 from evictd.job.checks import RateLimit, check_hello, check_report
 from evictd.job.guards import target_slip
 from evictd.job.job import Job
 from evictd.job.journal import Journal, Log
 from evictd.job.refusals import Code, Refusal, conflict, malformed
+from evictd.job.status import beyond_hosts
 from evictd.job.streams import Stream, Streams
 from evictd_core.errors import InputError
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -37,6 +39,7 @@ class CoordinatorMachine:
         epoch: float = 0.0,
         running: RunningJob | None = None,
         remember: Callable[[RunningJob | None], None] = lambda _: None,
+        archive: Archive | None = None,
     ) -> None:
         """`epoch` is the Unix time at which the clock that gives `now` read 0.
 
@@ -45,7 +48,7 @@ class CoordinatorMachine:
         """
         self.config = config
         self.overrides = operator.Overrides()
-        self.journal = Journal(log, epoch, now)
+        self.journal = Journal(log, epoch, now, archive)
         self._streams = Streams()
         self.woken, self.take_woken = self._streams.woken, self._streams.take_woken
         self._running, self._remember = running, remember
@@ -123,6 +126,7 @@ class CoordinatorMachine:
             raise InputError(slip)
         self.config = config
         self.job.configure(config, self.overrides)
+        self._compare_with_hosts()
 
     def check_target(self, target: int) -> None:
         if slip := target_slip(target, self.job.roster.held):
@@ -177,8 +181,15 @@ class CoordinatorMachine:
         if job is not self.job:
             self._replace_job(job, hello, now)
         job.catalog.add(hello, declarations)
+        was_incomplete = job.roster.missing
         job.admit(stream, hello, assignment, measure, now)
         self.journal.reached = True
+        if was_incomplete and not job.roster.missing:
+            self._compare_with_hosts()
+
+    def _compare_with_hosts(self) -> None:
+        if problem := beyond_hosts(self.job):
+            self.journal.warn("target_beyond_hosts", cause=problem)
 
     def _check_takeover(self, name: str, now: float) -> None:
         """A job gives way to another once all its ranks have left, or have been silent for longer than a reconnect."""

@@ -3,7 +3,8 @@
 import numpy as np
 
 from evictd.job.job import Job
-from evictd.job.refusals import Code, Refusal, conflict
+from evictd.job.names import no_table, no_tbe
+from evictd.job.refusals import conflict
 from evictd_core.division import apportion
 from evictd_core.rule import Reason, Rule, TableRule
 from evictd_proto.v1 import operator_pb2 as operator
@@ -16,7 +17,7 @@ def evict(job: Job, request: operator.EvictRequest, now: float) -> operator.Evic
     tier, by_name = (job.disk_budget, job.catalog.stand_ins) if on_disk else (budget, job.catalog.by_name)
     rule, ids = tier.rule(), tier.totals()
     if subject.endswith("tbe"):
-        tables = _tables_of(getattr(request, subject), rule, on_disk=on_disk)
+        tables = _tables_of(getattr(request, subject), rule, job, on_disk=on_disk)
     else:
         tables = [_table_named(getattr(request, subject), job, on_disk=on_disk)]
     if budget.config.observe and not request.dry_run:
@@ -61,25 +62,20 @@ def _why_no_disk_limit(job: Job) -> str:
     return "the daemon's settings are held back" if job.disk_budget.held_back or job.budget.held_back else ""
 
 
-def _tables_of(tbe: str, rule: Rule, *, on_disk: bool) -> list[TableRule]:
+def _tables_of(tbe: str, rule: Rule, job: Job, *, on_disk: bool) -> list[TableRule]:
     if tbe not in rule.tbes:
         kind = "TBE with tables that spill" if on_disk else "TBE with evictable tables"
-        raise _not_found(kind, tbe, list(rule.tbes))
+        raise no_tbe(kind, tbe, rule.tbes, job.catalog)
     return rule.tbes[tbe]
 
 
 def _table_named(name: str, job: Job, *, on_disk: bool) -> TableRule:
     names = [name for name in job.budget.rule().tables if not job.catalog.by_name[name].is_stand_in]
     if name not in names:
-        raise _not_found("table", name, names)
+        raise no_table(name, names, job.catalog, for_a_tbe="give it with --tbe, or name one of its tables")
     table = (job.disk_budget if on_disk else job.budget).rule().tables.get(name)
     if table is None:
         raise conflict(f"table {name!r} does not spill")
     if not table.evictable:
         raise conflict(f"table {name!r} is not evictable")
     return table
-
-
-def _not_found(kind: str, name: str, names: list[str]) -> Refusal:
-    known = ", ".join(map(repr, sorted(names)[:20])) + (", ..." if len(names) > 20 else "")
-    return Refusal(Code.NOT_FOUND, f"there is no {kind} named {name[:256]!r}; the job has {known or 'none'}")

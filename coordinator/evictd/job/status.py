@@ -180,6 +180,21 @@ def _warnings(job: Job, status: operator.GetStatusResponse) -> Iterator[str]:
         yield f"The tables are {format_size(status.bytes - status.ceiling)} over the ceiling."
 
 
+def beyond_hosts(job: Job) -> str:
+    """What is wrong with a target, or a ceiling set by hand, that the hosts cannot hold; or an empty text."""
+    budget, hosts = job.budget, job.hosts.all.values()
+    if budget.is_automatic or not (hosts and all(host.total for host in hosts)):
+        return ""
+    room = budget.in_all(sum(max(0, host.left_for_tables) for host in hosts))
+    for line, size in (("target", budget.target), ("ceiling", budget.overrides.ceiling)):
+        if size > room:
+            return (
+                f"the {line}, {format_size(size)}, is more than the {format_size(room)} that the job's hosts "
+                "have for tables, so they will run short of memory first"
+            )
+    return ""
+
+
 def _of_the_settings(job: Job) -> Iterator[str]:
     budget, config = job.budget, job.budget.config
     reserved_for, cure = budget.reserved_for.capitalize(), ""
@@ -188,6 +203,10 @@ def _of_the_settings(job: Job) -> Iterator[str]:
         cure = f" {verb} disk_target to shrink the index, which takes {format_size(budget.index_bytes)} of memory."
     if job.journal.config_problem:
         yield f"The changed config was refused, and the old one holds: {job.journal.config_problem}."
+    for kind, problem in job.journal.credential_problems.items():
+        yield f"The changed {kind} were refused, and the old ones hold: {problem}."
+    if budget.overrides.memory_target and (problem := beyond_hosts(job)):
+        yield f"As an operator has set it, {problem}."
     if budget.held_back:
         yield f"Nothing is evicted, and no new ID is admitted: {budget.held_back}."
     elif budget.exhausted:

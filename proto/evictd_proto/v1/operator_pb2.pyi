@@ -333,24 +333,47 @@ class TierStatus(_message.Message):
     def __init__(self, dynamic_bytes: _Optional[int] = ..., static_bytes: _Optional[int] = ..., dense_bytes: _Optional[int] = ..., kjt_bytes: _Optional[int] = ..., usable_bytes: _Optional[int] = ..., usage: _Optional[float] = ...) -> None: ...
 
 class GetHistoryRequest(_message.Message):
-    __slots__ = ("limit", "table", "id")
+    __slots__ = ("limit", "table", "id", "folded")
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    FOLDED_FIELD_NUMBER: _ClassVar[int]
     limit: int
     table: str
     id: int
-    def __init__(self, limit: _Optional[int] = ..., table: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+    folded: bool
+    def __init__(self, limit: _Optional[int] = ..., table: _Optional[str] = ..., id: _Optional[int] = ..., folded: bool = ...) -> None: ...
 
 class GetHistoryResponse(_message.Message):
-    __slots__ = ("decisions", "share_changes", "disk_periods")
+    __slots__ = ("decisions", "share_changes", "disk_periods", "events")
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
     SHARE_CHANGES_FIELD_NUMBER: _ClassVar[int]
     DISK_PERIODS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
     decisions: _containers.RepeatedCompositeFieldContainer[Decision]
     share_changes: _containers.RepeatedCompositeFieldContainer[ShareChange]
     disk_periods: _containers.RepeatedCompositeFieldContainer[DiskPeriod]
-    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ..., share_changes: _Optional[_Iterable[_Union[ShareChange, _Mapping]]] = ..., disk_periods: _Optional[_Iterable[_Union[DiskPeriod, _Mapping]]] = ...) -> None: ...
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ..., share_changes: _Optional[_Iterable[_Union[ShareChange, _Mapping]]] = ..., disk_periods: _Optional[_Iterable[_Union[DiskPeriod, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("time", "name", "warning", "details")
+    class DetailsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    time: float
+    name: str
+    warning: bool
+    details: _containers.ScalarMap[str, str]
+    def __init__(self, time: _Optional[float] = ..., name: _Optional[str] = ..., warning: bool = ..., details: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class DiskPeriod(_message.Message):
     __slots__ = ("time", "seconds", "wait_seconds", "tables")
@@ -415,7 +438,7 @@ class ShareMove(_message.Message):
     def __init__(self, before: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("id", "time", "tbe", "reasons", "cause", "counts", "victims", "state", "seconds", "error", "on_disk")
+    __slots__ = ("id", "time", "tbe", "reasons", "cause", "counts", "victims", "state", "seconds", "error", "on_disk", "fold")
     class CountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -441,6 +464,7 @@ class Decision(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ON_DISK_FIELD_NUMBER: _ClassVar[int]
+    FOLD_FIELD_NUMBER: _ClassVar[int]
     id: int
     time: float
     tbe: str
@@ -452,7 +476,25 @@ class Decision(_message.Message):
     seconds: float
     error: str
     on_disk: bool
-    def __init__(self, id: _Optional[int] = ..., time: _Optional[float] = ..., tbe: _Optional[str] = ..., reasons: _Optional[_Iterable[str]] = ..., cause: _Optional[str] = ..., counts: _Optional[_Mapping[str, int]] = ..., victims: _Optional[_Mapping[str, Victim]] = ..., state: _Optional[str] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., on_disk: bool = ...) -> None: ...
+    fold: Fold
+    def __init__(self, id: _Optional[int] = ..., time: _Optional[float] = ..., tbe: _Optional[str] = ..., reasons: _Optional[_Iterable[str]] = ..., cause: _Optional[str] = ..., counts: _Optional[_Mapping[str, int]] = ..., victims: _Optional[_Mapping[str, Victim]] = ..., state: _Optional[str] = ..., seconds: _Optional[float] = ..., error: _Optional[str] = ..., on_disk: bool = ..., fold: _Optional[_Union[Fold, _Mapping]] = ...) -> None: ...
+
+class Fold(_message.Message):
+    __slots__ = ("decisions", "since", "freed")
+    class FreedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    decisions: int
+    since: float
+    freed: _containers.ScalarMap[str, int]
+    def __init__(self, decisions: _Optional[int] = ..., since: _Optional[float] = ..., freed: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Victim(_message.Message):
     __slots__ = ("keep", "asked", "freed", "spilled")
@@ -515,10 +557,12 @@ class SetTargetRequest(_message.Message):
     def __init__(self, memory_target: _Optional[int] = ..., force: bool = ..., ceiling: _Optional[int] = ...) -> None: ...
 
 class SetTargetResponse(_message.Message):
-    __slots__ = ("stored",)
+    __slots__ = ("stored", "warning")
     STORED_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     stored: bool
-    def __init__(self, stored: bool = ...) -> None: ...
+    warning: str
+    def __init__(self, stored: bool = ..., warning: _Optional[str] = ...) -> None: ...
 
 class ClearOverridesRequest(_message.Message):
     __slots__ = ()

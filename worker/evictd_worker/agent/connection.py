@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import grpc
 
 from evictd_core.errors import InputError, printable
+from evictd_core.tables import check_name
 from evictd_proto.channel import Credentials
 from evictd_proto.diagnosis import NO_ANSWER, Diagnosis, diagnose
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -37,6 +38,9 @@ class Connection:
     def __init__(
         self, machine: WorkerMachine, copies: Copies, address: str, credentials: Credentials
     ) -> None:
+        for kind, name in (("job", machine.declaration.job), ("host", machine.declaration.host)):
+            if name:  # on the thread, a hello that cannot be encoded would fail unseen and for ever
+                check_name(kind, name)
         self._machine, self._copies = machine, copies
         self._address, self._credentials = address, credentials
         self.lock = threading.Lock()
