@@ -38,6 +38,15 @@ groups:
           summary: "Connections to the coordinator of {{ $labels.job }} keep ending before a call, and ranks are absent. Check TLS."
           runbook: docs/runbook.md#evictdhandshakesfail
 
+      # For certificates that are renewed later than a week before their end, shorten this.
+      - alert: EvictdCertificateExpiring
+        expr: evictd_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A certificate of the coordinator of {{ $labels.job }} expires within a week, or has expired."
+          runbook: docs/runbook.md#evictdcertificateexpiring
+
       - alert: EvictdWorkerSilent
         expr: evictd_workers{state="silent"} > 0
         for: 2m
@@ -198,3 +207,12 @@ groups:
         annotations:
           summary: "The coordinator of {{ $labels.job }} refused its new config, and runs on the old one."
           runbook: docs/runbook.md#evictdconfigreloadfailed
+
+      # An override outlasts restarts, and silently outranks whatever is put in the config later.
+      - alert: EvictdOverrideForgotten
+        expr: evictd_override_active == 1
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: "The override {{ $labels.setting }} of {{ $labels.job }} has outranked the config for a day."
+          runbook: docs/runbook.md#evictdoverrideforgotten

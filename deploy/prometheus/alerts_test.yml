@@ -421,3 +421,34 @@ tests:
               summary: The coordinator of ads refused its new config, and runs on the old one.
               runbook: docs/runbook.md#evictdconfigreloadfailed
       - {alertname: EvictdConfigReloadFailed, eval_time: 6m}
+
+  - name: a certificate in its last week, until it is replaced
+    interval: 1m
+    input_series:
+      - {series: 'evictd_certificate_expiry_timestamp_seconds{job="ads"}', values: 500000x12 9000000x5}
+      - {series: 'evictd_certificate_expiry_timestamp_seconds{job="fresh"}', values: 700000x18}
+    alert_rule_test:
+      - {alertname: EvictdCertificateExpiring, eval_time: 9m}
+      - alertname: EvictdCertificateExpiring
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads}
+            exp_annotations:
+              summary: A certificate of the coordinator of ads expires within a week, or has expired.
+              runbook: docs/runbook.md#evictdcertificateexpiring
+      - {alertname: EvictdCertificateExpiring, eval_time: 14m}
+
+  - name: an override that stays for a day, but not one that is cleared
+    interval: 4m
+    input_series:
+      - {series: 'evictd_override_active{job="ads", setting="paused"}', values: 1x361}
+      - {series: 'evictd_override_active{job="ads", setting="memory_target"}', values: 1x300 0x60}
+    alert_rule_test:
+      - {alertname: EvictdOverrideForgotten, eval_time: 23h}
+      - alertname: EvictdOverrideForgotten
+        eval_time: 24h
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ads, setting: paused}
+            exp_annotations:
+              summary: The override paused of ads has outranked the config for a day.
+              runbook: docs/runbook.md#evictdoverrideforgotten

@@ -1,5 +1,6 @@
 """/metrics against docs/metrics.md, with real agents on a real daemon."""
 
+import os
 import re
 import subprocess
 import uuid
@@ -16,6 +17,7 @@ from evictd_core.summaries import MissCurve
 from evictd_worker import Agent, Footprint, TierUse
 from tests.deploy.prometheus import promtool
 from tests.support.counting import CountingStore, spec
+from tests.support.credentials import make_files
 from tests.support.daemon import Daemon
 from tests.support.programs import ROOT
 from tests.support.rig import Rig
@@ -51,9 +53,14 @@ def job(daemon, ranks, tables=("user", ODD_NAME)):
 
 
 @pytest.fixture(scope="module")
-def scrape():
+def scrape(tmp_path_factory):
     """Of a job with more ranks and hosts than get series, to which one stream was refused."""
-    with Daemon("--memory-target", "1GiB") as daemon, job(daemon, RANKS) as agents:
+    files = make_files(tmp_path_factory.mktemp("tls"))
+    with (
+        mock.patch.dict(os.environ, EVICTD_TLS_CA=str(files.ca)),
+        Daemon("--memory-target", "1GiB", *files.tls) as daemon,
+        job(daemon, RANKS) as agents,
+    ):
         step_until(agents[0], lambda: daemon.metric("evictd_advice_saving_ratio") is not None, "advice")
         Agent([CountingStore("sparse", [spec("user")])], daemon.address, job="another").close()
         return daemon.get("/metrics")
@@ -109,6 +116,7 @@ def test_trouble_in_the_status_reaches_its_series():
         ("evictd_held_back",): 1,
         ("evictd_dropped_statistics_total",): 3,
         ("evictd_overridden", "ceiling"): 1,
+        ("evictd_override_active", "ceiling"): 1,
         ("evictd_table_at_floor", "sparse", "user", "fixed_bytes"): 1,
         ("evictd_host_pressure", "h", "incurable"): 1,
         ("evictd_host_shortfall_bytes", "h"): 9,

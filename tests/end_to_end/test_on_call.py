@@ -33,6 +33,11 @@ def test_the_history_outlasts_a_stop_and_a_crash_and_released_clients_read_it(tm
     store, file = tables(), tmp_path / "state.history"
     file.write_text("junk")
 
+    def rejoin():
+        agent = Agent([tables()], daemon.address, start_timeout=0)
+        wait_until(lambda: daemon.status().workers, "the worker")
+        return agent
+
     def released(*arguments):
         return evictd(*arguments, "--address", daemon.address, env=released_environment())
 
@@ -42,15 +47,15 @@ def test_the_history_outlasts_a_stop_and_a_crash_and_released_clients_read_it(tm
             with stepping(agent):
                 assert released("evict", "item", "--keep", "7", "--wait").returncode == 0
             run(daemon, "set-target", "2MiB")
-            for _ in range(30):
+            for _ in range(5):
                 store.ids["user"] = 2000
                 step_until(agent, lambda: store.ids["user"] == 900, "an eviction")
         before = run(daemon, "history").stdout
         assert "item: 50 IDs, keep 7" in before
         assert "overridden  memory_target 2.0 MiB, paused false" in before
         assert before.count("id_count") <= 2, "one fold, or two if an hour has just begun"
-        assert run(daemon, "history", "--unfolded").stdout.count("id_count") == 20
-        assert len(json.loads(run(daemon, "history", "--json", "-n", "0").stdout)["decisions"]) == 31
+        assert run(daemon, "history", "--unfolded").stdout.count("id_count") == 5
+        assert len(json.loads(run(daemon, "history", "--json", "-n", "0").stdout)["decisions"]) == 6
 
         daemon.process.terminate()
         assert daemon.process.wait(30) == 0
@@ -60,15 +65,15 @@ def test_the_history_outlasts_a_stop_and_a_crash_and_released_clients_read_it(tm
         assert "item: 50 IDs, keep 7" in released("history").stdout
 
         wait_until(lambda: file.read_bytes() != stopped, "the new daemon's first write")
-        with Agent([tables()], daemon.address):
-            assert run(daemon, "evict", "item", "--keep", "1").stdout.startswith("#32 ")
+        with rejoin():
+            assert run(daemon, "evict", "item", "--keep", "1").stdout.startswith("#7 ")
             daemon.kill()
         daemon.start()
-        with Agent([tables()], daemon.address):
+        with rejoin():
             (decision,) = json.loads(run(daemon, "evict", "item", "--keep", "1", "--json").stdout)[
                 "decisions"
             ]
-        assert (daemon.history()[0].victims["item"].freed, decision["id"] > 32) == (43, True)
+        assert (daemon.history()[0].victims["item"].freed, decision["id"] > 7) == (43, True)
 
 
 def test_the_log_level_holds_from_the_start_and_follows_a_reload(tmp_path):

@@ -28,7 +28,7 @@ ROUTINE_DELAY = 30.0
 RESERVED_IDS = 100_000
 """The file claims so many IDs in advance, so that the daemon after a crash uses none twice."""
 _POLL_INTERVAL = 0.5
-_BYTES_PER_SECOND = 100_000
+_BYTES_PER_SECOND = 200_000
 """How much a flood of rare events may have compressed."""
 _LONGEST_HEADING = 1024
 _LARGEST_BODY = 32 * 2**20
@@ -62,6 +62,7 @@ class HistoryFile:
             return self._set_aside("damaged", "it is damaged, or no history")
         except OSError as error:
             return self._set_aside("damaged", f"it cannot be read: {error.strerror}")
+        self._journal.last_id = max([self._journal.last_id, *(each.id for each in stored.decisions)])
         return self._journal.archive.restore(stored)
 
     async def keep_up(self, stopped: asyncio.Event) -> None:
