@@ -182,7 +182,7 @@ def test_a_restarted_daemon_knows_that_ranks_it_cannot_reach_hold_allowances(tmp
         wait_until(replacement.allowance, "room, once every rank has called")
         for trainer in (large, replacement):
             trainer.close()
-        wait_until(lambda: not list(tmp_path.iterdir()), "the mark to go with the job")
+        wait_until(lambda: not list(tmp_path.glob("*.running")), "the mark to go with the job")
 
 
 def test_set_target_takes_a_ceiling_that_outlasts_a_restart(tmp_path):

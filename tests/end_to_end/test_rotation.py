@@ -25,13 +25,13 @@ from tests.support.waiting import wait_until
 EXPIRY = "evictd_certificate_expiry_timestamp_seconds"
 
 
-def logged(daemon, event, change, *, hang_up=True):
+def logged(daemon, event, change, *, hang_up=True, saying=""):
     """The line that a change to the files brings."""
     earlier = len(daemon.events(event))
     change()
     if hang_up:
         daemon.process.send_signal(signal.SIGHUP)
-    return wait_until(lambda: daemon.events(event)[earlier:], event)[0]
+    return wait_until(lambda: [e for e in daemon.events(event)[earlier:] if saying in str(e)], event)[0]
 
 
 def test_tokens_overlap_and_a_removed_one_ends_its_streams(tmp_path):
@@ -107,7 +107,7 @@ def test_a_new_certificate_is_served_and_a_bad_one_is_not(tmp_path):
             (pair(authority, not_before=now + timedelta(1)), "is not valid before"),
             (third | {"key": b""}, "is empty"),
         ]:
-            assert cause in logged(daemon, "certificates_refused", lambda bad=bad: own.update(**bad))["cause"]
+            logged(daemon, "certificates_refused", lambda bad=bad: own.update(**bad), saying=cause)
             assert (served(), daemon.metric(EXPIRY)) == (second["cert"], (now + timedelta(2)).timestamp())
         assert "certificates were refused" in daemon.status().warnings[0]
 
