@@ -1,53 +1,61 @@
-"""The part of a train step that goes to estimating miss curves. The target is at most 5%. Takes 20 seconds.
+"""The parts of a train step that go to estimating miss curves, and what a miss costs. Takes half a minute.
 
-It is timed in place, in steps of dim 64 with row-wise Adagrad, with summaries taken once a second.
+They are timed in place, in steps with row-wise Adagrad and no model, with summaries taken once a second.
 """
 
 import time
+from collections import Counter
 
 import torch
 
+from benchmarks.tables_speed import SHAPES, bags, dynamic_tbe
 from benchmarks.workloads import zipf_batches
-from evictd_worker import DynamicTBE, Table
+from evictd_worker import DynamicTBE
+from evictd_worker.tables.gradients.miss_costs import MissCosts
+from evictd_worker.tables.lifecycle import Lifecycle
 from evictd_worker.tables.lookup.tracking import Tracker
+from evictd_worker.tables.training import Trainable
 
-spent = 0.0
+TIMED = {
+    "curves": ((Tracker, "note"), (DynamicTBE, "miss_curves"), (DynamicTBE, "score_quantiles")),
+    "costs": ((Lifecycle, "note_costs"), (Trainable, "_to_own_loss"), (MissCosts, "take")),
+}
+spent = Counter()
 
 
-def timed(method):
+def timed(method, purpose):
     def wrapper(*arguments):
-        global spent
         began = time.perf_counter()
         try:
             return method(*arguments)
         finally:
-            spent += time.perf_counter() - began
+            spent[purpose] += time.perf_counter() - began
 
     return wrapper
 
 
-def measure(tables, batch_size, steps):
-    global spent
-    tbe = DynamicTBE("tbe", [Table(f"table{n}", 64) for n in range(tables)])
-    streams = {name: zipf_batches(steps, batch_size, seed=seed) for seed, name in enumerate(tbe.tables)}
-    gradients = [torch.ones(batch_size, 64)] * tables
-    summarised = 0.0
-    for step in range(steps):
+def measure(tables, batch_size, dim):
+    tbe, (offsets, gradient) = dynamic_tbe(tables, dim), bags(tables, batch_size, dim)
+    steps, summarised = min(8000, 150 * 65_536 // (tables * batch_size)), 0.0
+    # Misses are not sampled, so few IDs are the dearest case.
+    for step, ids in enumerate(zipf_batches(steps, tables * batch_size, universe=10**6 // tables)):
         if step == steps // 2:  # the samples have their full size
-            spent, began = 0.0, time.perf_counter()
-        rows = tbe({name: torch.from_numpy(batches[step]) for name, batches in streams.items()})
-        torch.autograd.backward(list(rows.values()), gradients)
+            spent.clear()
+            began = time.perf_counter()
+        tbe.jagged(torch.from_numpy(ids), offsets).backward(gradient)
         if time.monotonic() - summarised >= 1:
             summarised = time.monotonic()
             tbe.miss_curves()
             tbe.score_quantiles()
-    print(f"{tables:6}{batch_size:10,}{spent / (time.perf_counter() - began):10.1%}")
+    curves, costs = (spent[purpose] / (time.perf_counter() - began) for purpose in TIMED)
+    print(f"{tables:6,}{batch_size:10,}{dim:5}{curves:20.1%}{costs:19.1%}")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for owner, name in ((Tracker, "note"), (DynamicTBE, "miss_curves"), (DynamicTBE, "score_quantiles")):
-        setattr(owner, name, timed(getattr(owner, name)))
-    print("tables  IDs each  tracking (target 5%)")
-    for case in ((1, 65_536, 100), (26, 2048, 300), (2, 256, 8000)):
+    for purpose, methods in TIMED.items():
+        for owner, name in methods:
+            setattr(owner, name, timed(getattr(owner, name), purpose))
+    print("tables  IDs each  dim  curves (target 5%)  costs (target 3%)")
+    for case in ((1, 65_536, 64), *SHAPES, (2, 256, 64)):
         measure(*case)

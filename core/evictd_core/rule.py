@@ -72,8 +72,13 @@ class Verdict:
     keep: dict[str, int]
 
 
-def default_keep_count(trigger_count: int) -> int:
-    return trigger_count * 9 // 10
+def kept_percent(*, tight: bool) -> int:
+    """What an eviction leaves of a trigger count or a share, unless a table has a keep count."""
+    return 97 if tight else 90
+
+
+def default_keep_count(trigger_count: int, *, tight: bool = False) -> int:
+    return trigger_count * kept_percent(tight=tight) // 100
 
 
 def check_trigger_counts(tables: Iterable[TableRule]) -> None:
@@ -102,11 +107,12 @@ class Rule:
         *,
         victims: Victims = "over_trigger",
         weights: Mapping[str, int] | None = None,
+        tight: bool = False,
     ) -> None:
         self.tables = {table.name: table for table in tables}
         check_trigger_counts(self.tables.values())
         self.memory_target = memory_target
-        self.victims = victims
+        self.victims, self.tight = victims, tight
         evictable = [table for table in self.tables.values() if table.evictable]
         self.weights = {t.name: weights[t.name] if weights else t.trigger_count or 1 for t in evictable}
         self.trigger_counts = {t.name: t.trigger_count for t in evictable if t.trigger_count and not weights}
@@ -157,9 +163,9 @@ class Rule:
     def keep_limit(self, table: TableRule, share: int) -> int | None:
         """Rule 4. None if the table has no trigger count, and its size is unknown or it is cramped."""
         limits, share = [], max(share, self._least_shares[table.name])
-        kept, whole = 9, 10
+        kept, whole = kept_percent(tight=self.tight), 100
         if trigger := self.trigger_counts.get(table.name):
-            kept, whole = table.keep_count or default_keep_count(trigger), trigger
+            kept, whole = table.keep_count or default_keep_count(trigger, tight=self.tight), trigger
             limits.append(kept)
         if table.row_bytes and self.memory_target is not None and not table.is_cramped(share):
             limits.append(_rows_in(share * kept // whole, table))

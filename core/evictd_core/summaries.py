@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,16 @@ MAX_BANDS = 96
 SCORE_POINTS = 32
 SCORE_EDGES = (np.arange(SCORE_POINTS + 1) / SCORE_POINTS) ** 2
 """Cuts a shard's rows, worst first, into slices. They are thinnest at the end where evictions happen."""
+
+
+class MissCost(NamedTuple):
+    """Sums over a sample of the lookups that found a row w, with g the gradient of one rank's unscaled loss."""
+
+    samples: int
+    first_order: float
+    """Of −g·w."""
+    second_order: float
+    """Of (g·w)²."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,7 @@ class MissCurve:
     """For each band, the IDs in it, summed over the steps."""
     hits: Sequence[float]
     """For each band, the lookups of IDs that were in it."""
+    cost: MissCost | None = None
 
 
 def is_sound_curve(rows: Sequence[float], hits: Sequence[float], limit: float = LARGEST) -> bool:
@@ -37,6 +49,10 @@ def is_sound_curve(rows: Sequence[float], hits: Sequence[float], limit: float = 
         return False
     # A NaN fails every comparison, and so this one.
     return sum(rows) + sum(hits) <= limit and min(rows, default=0) >= 0 and min(hits, default=0) >= 0
+
+
+def is_sound_cost(samples: int, first_order: float, second_order: float) -> bool:
+    return samples <= MAX_EVENTS and abs(first_order) + abs(second_order) < 1e100
 
 
 def are_sound_scores(scores: Sequence[float]) -> bool:

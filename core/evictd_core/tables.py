@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from evictd_core.division import Counts
 from evictd_core.errors import InputError
 
 MAX_NAME_LENGTH = 256
@@ -14,6 +15,11 @@ AGE_BOUNDS = (1, 4, 16, 64, 256, 1024, 4096, 16384, 65536, 262144)
 
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 """Control characters other than tabs and line ends, and what UTF-8 cannot hold."""
+
+
+def most_given_up(ids: Counts) -> Counts:
+    """The rows that a table gives up for one step's new IDs: a third of them."""
+    return ids // 3 + 1
 
 
 def check_name(kind: str, name: object) -> None:

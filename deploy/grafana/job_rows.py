@@ -19,6 +19,7 @@ from queries import (
     top,
 )
 
+NOT_PAUSE = f'{JOB}, setting!="paused"'
 REFUSALS = rate("refused_streams_total", JOB)
 
 
@@ -67,7 +68,7 @@ def memory() -> list[Panel]:
         state(
             "Overrides",
             "What an operator has set with `evictd set-target`. It outranks the config until it is cleared.",
-            f"sum({gauge('overridden', JOB, 'setting')})",
+            f"sum({gauge('override_active', NOT_PAUSE, 'setting')})",
             {0: ("None", "green"), 1: ("Target", "orange"), 2: ("Target and ceiling", "orange")},
         ).span(6),
         graph(
@@ -193,4 +194,11 @@ def workers() -> list[Panel]:
             units.BytesIEC,
             Query(f"max(process_resident_memory_bytes{{{JOB}}})", "resident"),
         ),
+        graph(
+            "Time until the certificate expires",
+            "Of those that the coordinator uses now. It takes up new ones without a restart.",
+            units.Seconds,
+            Query(f"{gauge('certificate_expiry_timestamp_seconds', JOB)} - time()", "left"),
+            span=24,
+        ).no_value("TLS is off"),
     ]

@@ -202,4 +202,26 @@ def advice() -> list[Panel]:
             Query(gauge("advice_saving_ratio", JOB), "the best split"),
             span=6,
         ),
+        graph(
+            "What a miss costs",
+            "The loss that a miss adds in a table, over the job's average, going by the gradients. "
+            'Under objective = "loss", the misses in the panels above are weighted by it.',
+            units.Short,
+            Query(top(gauge("table_miss_cost_ratio", TABLE, "table")), "{{table}}"),
+            span=12,
+            line_at=1,
+        ).no_value("No gradients have been seen"),
+        graph(
+            "Shares and the best shares for the loss",
+            'The split with the least loss is dashed. Adaptive shares move towards it under objective = "loss"; '
+            "under other settings it is advice.",
+            units.BytesIEC,
+            Query(top(share), "{{table}}"),
+            Query(
+                f"{gauge('table_share_for_loss_bytes', TABLE, 'table')} and {top(share)}",
+                "{{table}} best",
+                limit=True,
+            ),
+            span=12,
+        ),
     ]

@@ -172,8 +172,8 @@ def test_a_table_that_is_not_evictable_takes_its_bytes_first(config):
 
 
 def test_names_stay_text(config):
-    _, printed = run(config(TWO_BY_TWO + '[tables."[red]\\u001b[2J"]'))
-    assert "[red]\\x1b[2J" in printed
+    _, printed = run(config(TWO_BY_TWO + '[tables."[red]\\u202e[2J"]'))
+    assert "[red]\\u202e[2J" in printed
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from evictd.daemon.metrics import MOST_RANKS_AND_HOSTS, Reading, families
-from evictd_core.summaries import MissCurve
+from evictd_core.summaries import MissCost, MissCurve
 from evictd_worker import Agent, Footprint, TierUse
 from tests.deploy.prometheus import promtool
 from tests.support.counting import CountingStore, spec
@@ -37,7 +37,7 @@ def job(daemon, ranks, tables=("user", ODD_NAME)):
     """Agents on a host each, with everything that earns a series."""
 
     def join(rank):
-        curves = dict.fromkeys(tables, MissCurve(steps=1, rows=[10], hits=[10]))
+        curves = dict.fromkeys(tables, MissCurve(steps=1, rows=[10], hits=[10], cost=MissCost(10, 0.0, 1.0)))
         store = SpillingStore(
             "sparse", with_stand_ins([spec(name, trigger_count=1000) for name in tables], *tables), curves
         )
@@ -115,7 +115,6 @@ def test_trouble_in_the_status_reaches_its_series():
         ("evictd_reached",): 1,
         ("evictd_held_back",): 1,
         ("evictd_dropped_statistics_total",): 3,
-        ("evictd_overridden", "ceiling"): 1,
         ("evictd_override_active", "ceiling"): 1,
         ("evictd_table_at_floor", "sparse", "user", "fixed_bytes"): 1,
         ("evictd_host_pressure", "h", "incurable"): 1,

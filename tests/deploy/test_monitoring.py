@@ -32,6 +32,7 @@ ZERO_IN_A_HEALTHY_RUN = {
 }
 (DISK_ROW,) = (panel["id"] for panel in DASHBOARD["panels"] if panel["title"] == "Disk")
 DISK_PANELS = {panel["title"] for panel in PANELS if panel["id"] // 100 == DISK_ROW // 100}
+NEED_TLS = {"EvictdHandshakesFail", "EvictdCertificateExpiring"}
 DISK_ALERTS = {name for name in RULES if "Disk" in name}
 
 
@@ -53,6 +54,8 @@ def without_data(prometheus, variables, *, of_the_disk=False):
     queries += [(annotation["name"], annotation["expr"]) for annotation in DASHBOARD["annotations"]["list"]]
     lacking = []
     for title, expr in (query for query in queries if (query[0] in DISK_PANELS) == of_the_disk):
+        if "certificate" in title:
+            continue  # the test of a trainer that is not let in has TLS
         if title == "Floors":
             expr = expr.replace(" > 0", "")  # it leaves out the tables that are well
         values = [value for _, value in prometheus.query(filled_in(expr, variables))]
@@ -95,6 +98,7 @@ def test_an_only_trainer_that_is_not_let_in_is_loud(site, fault, alert, in_statu
     with Daemon("--memory-target", "1MiB", *files.tls, "--token-file", files.worker) as daemon:
         prometheus = watching(site, daemon, rules)
         prometheus.wait_for(f"({state}) == 5")
+        prometheus.wait_for(f"({panel_query('Time until the certificate expires', {'job': 'demo'})}) > 3600")
         environment = {"EVICTD_TOKEN_FILE": trainers_own["token"], "EVICTD_TLS_CA": trainers_own["authority"]}
         trainer = site.start([sys.executable, "-c", code], environment | {"EVICTD_ADDRESS": daemon.address})
         prometheus.wait_for(f'ALERTS{{alertname="{alert}", alertstate="firing"}}')
@@ -150,9 +154,7 @@ def test_every_panel_has_data_and_the_alerts_see_real_trouble(site):
         assert shown("The fullest host's $tier, by use", "use") == {"dynamic", "dense", "kjt"}
 
         # The alerts' own tests make up their series, so check that the names and labels are the real ones.
-        for rule in (
-            RULES[name] for name in RULES.keys() - DISK_ALERTS - {"EvictdHandshakesFail"}
-        ):  # needs TLS
+        for rule in (RULES[name] for name in RULES.keys() - DISK_ALERTS - NEED_TLS):
             for selector in re.findall(r"\b(?:evictd_\w+|up)\b(?:\{[^}]*\})?", rule["expr"]):
                 assert prometheus.query(selector), selector
         config.write_text('memory_target = "lots"\n')

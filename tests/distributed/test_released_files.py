@@ -50,6 +50,16 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def as_kept(tables):
+    """Every ghost stays in its place, with the top of its hash and a score from 1 to 31."""
+
+    def ghosts(whole):
+        scores = (whole & 0xFFFF).short().view(torch.bfloat16).clamp(1, 31).long()
+        return (whole >> 32, scores, whole != 0)
+
+    return {name: table | {"ghosts": ghosts(table["ghosts"])} for name, table in tables.items()}
+
+
 @pytest.mark.parametrize("kind", ["state_dict.pt", "modules.pickle", "checkpoint", "dcp"])
 def test_the_files_of_one_process(stored, kind, monkeypatch):
     monkeypatch.setattr(pieces, "_LEAST_CHUNK_BYTES", 500)
@@ -64,7 +74,7 @@ def test_the_files_of_one_process(stored, kind, monkeypatch):
         extra = {"optimizer": torch.optim.Adam(model.parameters()), "step": 0}
         assert load_checkpoint(model, stored / kind, extra) == ([], [])
         assert_same((extra["optimizer"].state_dict()["state"], extra["step"]), (moments["state"], 4))
-    assert_same((snapshots(model), model["header"].state_dict()), (rows, dense))
+    assert_same((as_kept(snapshots(model)), model["header"].state_dict()), (as_kept(rows), dense))
     assert rows["a.b"]["ghosts"].any()
     assert rows["a.b"]["sketch"].any()
 
@@ -113,14 +123,14 @@ def load_on_the_same_ranks(stored):
     for kind in ("sharded checkpoint", "sharded dcp"):
         model = sharded()
         assert load_checkpoint(model, stored / kind) == ([], [])
-        assert_same(snapshots(model), rows)
+        assert_same(as_kept(snapshots(model)), as_kept(rows))
     model = sharded()
     assert not any(model.load_state_dict(torch.load(stored / f"sharded rank {rank}.pt")))
-    assert_same(snapshots(model), rows)
+    assert_same(as_kept(snapshots(model)), as_kept(rows))
     with pytest.raises(RuntimeError, match="Missing key"):
         sharded().load_state_dict(torch.load(stored / f"sharded rank {1 - rank}.pt"))
     load_checkpoint(model := unsharded(ReplicatedTBE), stored / "replicated dcp")
-    assert_same(snapshots(model), replicas)
+    assert_same(as_kept(snapshots(model)), as_kept(replicas))
 
 
 def test_the_files_of_two_ranks(stored, jobs):

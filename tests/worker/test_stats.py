@@ -13,6 +13,7 @@ from evictd_worker import DynamicTBE, Table
 from evictd_worker.agent import stats as stats_module
 from evictd_worker.agent.binding import Stores
 from evictd_worker.agent.stats import Stats
+from evictd_worker.tables.native import memory
 from tests.support.counting import CountingStore, TrackingStore, spec
 
 
@@ -156,7 +157,7 @@ def test_evictds_own_tables_are_reported_as_any_store_with_their_answers(bands, 
 def test_a_bad_curve_of_evictds_own_tables_is_dropped_too():
     report = reporter(tbe := DynamicTBE("tbe", [Table("bad", 1), Table("good", 1)]))
     tbe.observe(dict.fromkeys(tbe.tables, torch.arange(50)))
-    tbe._life.tracker._bands[0, 0, 0] = math.nan
+    memory.view(tbe._life.tracker._samples[0], np.float32)[-1] = math.nan
     message = report()
     assert message.dropped_statistics == 1
     assert [stats.HasField("miss_curve") for stats in message.stats] == [False, True]

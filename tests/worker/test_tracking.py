@@ -9,7 +9,7 @@ import torch
 from evictd.trials.replay.engine import replay
 from evictd_core.summaries import MAX_BANDS, SCORE_EDGES
 from evictd_worker import DynamicTBE, Table
-from evictd_worker.tables.lookup.tracking import Tracker
+from evictd_worker.tables.storage.layout import REGIONS
 
 
 def zipf(seed, steps, universe, size=256):
@@ -36,11 +36,11 @@ def test_one_small_table_foretells_the_misses_at_other_sizes(policy):
 
 
 SHRINKS_BELOW = [2048, 6144, 14_336, 30_720]
-GROWS_AT = [3424, 8880, 19_808, 41_648]
+GROWS_AT = [3264, 8384, 18_624, 39_104]
 
 
 def watches(tbe):
-    return int(tbe._life.tracker._watches["size"][0]) // 16
+    return int(tbe._life.tracker._clocks["slots"][0])
 
 
 def test_the_sample_changes_its_size_at_these_rows():
@@ -52,11 +52,33 @@ def test_the_sample_changes_its_size_at_these_rows():
         tbe.miss_curves()
         return watches(tbe)
 
-    assert [places(rows) // places(rows - 1) for rows in GROWS_AT] == [1] * 4, "it does not flap"
-    assert [places(rows) // places(rows - 1) for rows in SHRINKS_BELOW[::-1]] == [2] * 4
-    assert [(places(rows - 1), places(rows)) for rows in GROWS_AT] == [
-        (n, 2 * n) for n in (128, 256, 512, 1024)
-    ]
+    grows_at, shrinks_below = [176, 470, 1056, *GROWS_AT], [118, 352, 822, *SHRINKS_BELOW]
+    assert [(places(rows - 1), places(rows)) for rows in grows_at] == [(16 << n, 32 << n) for n in range(7)]
+    assert [places(rows) // places(rows - 1) for rows in shrinks_below[::-1]] == [2] * 7
+    assert [places(rows) // places(rows - 1) for rows in grows_at] == [1] * 7, "it does not flap"
+
+
+@pytest.mark.parametrize("rows", [60, 250, 600])
+def test_a_tiny_table_with_its_few_wide_bands_still_sees_far_beyond_its_size(rows):
+    batches = zipf(0, 2000, 20_000, 64)
+    curve = run(batches, rows, "lru").miss_curves()["t"]
+    sizes, hits = np.cumsum([0, *curve.rows]) / curve.steps, np.cumsum([0, *curve.hits])
+    real = run(batches, 3000, "lru").stats()["t"].misses / batches.size
+    assert 1 - np.interp(3000, sizes, hits) / batches.size == pytest.approx(real, abs=0.1)
+
+
+def test_bands_that_merge_keep_what_was_counted_in_them():
+    batches = zipf(0, 100, 20_000)
+    kept, shrunk = (run(batches, 5000, "lru") for _ in range(2))
+    for tbe, rows in ((kept, 5000), (shrunk, 10)):
+        tbe.miss_curves()
+        for ids in batches:
+            tbe.observe({"t": torch.from_numpy(ids)})
+        tbe.evict({"t": rows})
+        tbe.observe({"t": torch.arange(1) - 1})
+    assert (watches(kept), watches(shrunk)) == (256, 16)
+    fine, wide = (np.reshape(tbe.miss_curves()["t"].hits, (12, 8)).sum(1) for tbe in (kept, shrunk))
+    assert wide == pytest.approx(fine, rel=1e-4)
 
 
 def estimated_and_exact(seed, sizes, steps=300, universe=300_000):
@@ -104,18 +126,24 @@ def test_the_estimate_is_near_the_exact_curve_whatever_the_growth_and_the_evicti
     assert np.mean(ratios) == pytest.approx(1, abs=0.1)
 
 
-def test_the_sample_follows_the_rows_and_never_outgrows_what_is_charged_for_it():
-    tbe = DynamicTBE("tbe", [Table("t", 1)])
-    sizes = set()
-    for step, keep in enumerate([10**6] * 6 + [30_000, 5000, 100, 0]):
-        tbe.evict({"t": keep})
-        tbe.observe({"t": torch.arange(20_000 if keep == 10**6 else 10) + step * 20_000})
+def test_the_bookkeeping_follows_the_rows_and_never_outgrows_what_is_charged_for_it():
+    tbe, sizes = DynamicTBE("tbe", [Table("t", 1)], optimizer="sgd"), set()
+    life, rng = tbe._life, np.random.default_rng(0)
+    tbe.export()
+    for rows in (60_000 ** rng.random(150)).astype(int).tolist():
+        tbe.evict({"t": rows})
+        tbe.observe({"t": torch.from_numpy(rng.integers(2**60, size=1 + rows - tbe.counts()["t"]))})
         assert tbe.miss_curves()["t"].steps == 1
-        used = 16 * watches(tbe) + tbe._life.tracker._bands.nbytes
-        assert used <= Tracker.FIXED_BYTES + tbe.counts()["t"] * Tracker.ROW_BYTES
+        life.store.prepare_to_find(life.store.all_rows(np.arange(1))[0], 1)
+        regions = [life.store.handles[name] for name in REGIONS] + [
+            life.ghosts._regions,
+            life.tracker._samples,
+        ]
+        arrays = life.tracker._clocks, life.miss_costs._sums
+        used = sum(region["size"][0] for region in regions) + sum(array.nbytes for array in arrays)
+        assert 0.8 * tbe.nbytes < used <= tbe.nbytes == 480 + (4 + 30) * (rows + 1)
         sizes.add(watches(tbe))
-    assert (min(sizes), max(sizes)) == (128, 2048)
-    assert tbe.table_specs()[0].fixed_bytes == Tracker.FIXED_BYTES
+    assert (min(sizes), max(sizes)) == (16, 2048)
     assert tbe.miss_curves() == {}
 
 

@@ -5,7 +5,7 @@ calls a store only from its constructor, `step()` and `close()`, on the caller's
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from evictd_core.spill import DiskStats
 from evictd_core.summaries import MissCurve
@@ -70,6 +70,26 @@ class TrackingStore(Protocol):
 
     def score_quantiles(self) -> Mapping[str, Sequence[float]]:
         """For each slice of `SCORE_EDGES`, the score of its middle row. Scores must compare across shards."""
+
+
+class Steering(NamedTuple):
+    """Names of tables, of any of the worker's stores."""
+
+    swapping: frozenset[str] = frozenset()
+    """Each may admit an ID that the gate refused, if it first evicts one of its own rows: up to a third of them."""
+    for_loss: frozenset[str] = frozenset()
+    """Each should keep the rows that save most loss, and not just most misses."""
+
+
+@runtime_checkable
+class SteerableStore(Protocol):
+    """A store that makes the most of the settings `tight` and `objective`."""
+
+    def steer(self, steering: Steering) -> None:
+        """It holds until the next call."""
+
+    def take_swapped(self) -> Mapping[str, int]:
+        """The rows that tables have evicted by swapping since the last call."""
 
 
 @runtime_checkable

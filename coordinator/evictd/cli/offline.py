@@ -135,7 +135,7 @@ def _rule(config: Config, path: Path) -> Rule:
     tables += [index_of(name, shards=table.shards) for name, table in config.tables.items() if table.spill]
     target = None if config.memory_target == "auto" else config.memory_target
     start = {table.name: table.trigger_count or 1 for table in tables} if config.split == "adaptive" else None
-    return Rule(tables, target, victims=config.victims, weights=start)
+    return Rule(tables, target, victims=config.victims, weights=start, tight=config.tight)
 
 
 def _doubts(config: Config, written_target: object, rule: Rule) -> list[str]:

@@ -89,9 +89,10 @@ class _Listing:
 
 def render(status: Status, most_rows: int | None, *, compact: bool = False) -> RenderableType:
     parts: list[RenderableType] = list(_summary(status, compact))
-    listings = [_tbes, _tables, _rows, _advice, _ranks, _disks, _hosts]
-    if compact and most_rows == 1 and status.HasField("disk"):
-        listings = [_tables, _rows, _ranks, _hosts]  # all seven would not fit 24 lines
+    listings = [_tbes, _tables, _rows, _advice, _miss_costs, _ranks, _disks, _hosts]
+    if compact and most_rows == 1:  # all would not fit 24 lines
+        spills = status.HasField("disk")
+        listings = [_tables, _rows, _ranks, _hosts] if spills else [_tbes, _tables, _advice, _ranks, _hosts]
     for make in listings:
         listing = make(status)
         rows, headers = listing.rows, list(listing.headers)
@@ -133,14 +134,20 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
     if status.scope == "rank":
         yield Text("Each rank is judged alone; the figures below are sums over ranks.")
     if status.HasField("saving_from_advice"):
-        misses = "misses and restores" if status.HasField("disk") else "misses"
-        savings = f"10% more memory would save {status.saving_from_more_memory:.1%} of {misses}"
-        lead = "Shares adapt" if status.split == "adaptive" else "Advice"
+        savings = f"10% more memory would save {status.saving_from_more_memory:.1%} of {_saved(status)}"
+        adapt = "Shares follow the loss" if status.objective == "loss" else "Shares adapt"
+        lead = adapt if status.split == "adaptive" else "Advice"
         yield Text(f"{lead}: {savings}, the best split {status.saving_from_advice:.1%}.")
     if status.dropped_statistics and not compact:
         yield Text(f"Statistics dropped because they made no sense: {status.dropped_statistics:,}.", "yellow")
     for warning in status.warnings[: 3 if compact else None]:
         yield Text(printable(warning), "red", no_wrap=compact, overflow="ellipsis" if compact else None)
+
+
+def _saved(status: Status) -> str:
+    if status.objective == "loss":
+        return "what misses cost"
+    return "misses and restores" if status.HasField("disk") else "misses"
 
 
 def _disk_summary(status: Status, compact: bool) -> Iterator[Text]:
@@ -239,14 +246,25 @@ def _rows(status: Status) -> _Listing:
 
 
 def _advice(status: Status) -> _Listing:
+    whole = "cost" if status.objective == "loss" else "misses"
     rows: list[_Row] = []
     for name, table in sorted(status.tables.items(), key=lambda item: (item[1].tbe, item[0])):
         if table.HasField("advice"):
             advice = table.advice
-            figures = f"{advice.byte_value:.1f}× average", f"{advice.saving_from_more_memory:.1%} of misses"
+            figures = f"{advice.byte_value:.1f}× average", f"{advice.saving_from_more_memory:.1%} of {whole}"
             cells = [_name(name), format_size(table.share), format_size(advice.share), *figures]
             rows.append(((abs(advice.share - table.share),), cells))
     return _Listing(("table", "share", "best share", "a byte saves", "10% more saves"), rows, len(rows))
+
+
+def _miss_costs(status: Status) -> _Listing:
+    rows: list[_Row] = []
+    for name, table in sorted(status.tables.items(), key=lambda item: (item[1].tbe, item[0])):
+        if (advice := table.advice).HasField("miss_cost"):
+            sizes = map(format_size, (table.share, advice.share_for_loss))
+            cells = [_name(name), f"{advice.miss_cost:,.2f}× average", *sizes]
+            rows.append(((abs(advice.share_for_loss - table.share),), cells))
+    return _Listing(("table", "a miss costs", "share", "best for the loss"), rows, len(rows))
 
 
 def _ranks(status: Status) -> _Listing:

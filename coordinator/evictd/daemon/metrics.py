@@ -95,8 +95,6 @@ def _job(reading: Reading) -> Iterator[Metric]:
         ),
     ):
         yield _gauge(name, meaning, [], [([], value)])
-    overridden = (([key], bool(getattr(status.overrides, key))) for key in ("memory_target", "ceiling"))
-    yield _gauge("overridden", "1 while an operator's figure outranks the config's.", ["setting"], overridden)
     active = (([key], bool(getattr(status.overrides, key))) for key in ("memory_target", "ceiling", "paused"))
     yield _gauge("override_active", "1 while an operator's override is in force.", ["setting"], active)
     if reading.certificate_expiry is not None:
@@ -227,6 +225,16 @@ def _advice(reading: Reading) -> Iterator[Metric]:
         ("table_byte_value_ratio", "Misses that one more byte saves, over the job's average.", "byte_value"),
     ):
         yield _gauge(name, meaning, _TABLE, ((labels, getattr(advice, field)) for labels, advice in tables))
+    costed = [(labels, advice) for labels, advice in tables if advice.HasField("miss_cost")]
+    for name, meaning, field in (
+        ("table_miss_cost_ratio", "The loss that a miss costs, over the job's average.", "miss_cost"),
+        (
+            "table_share_for_loss_bytes",
+            "The table's share in the split with the least loss.",
+            "share_for_loss",
+        ),
+    ):
+        yield _gauge(name, meaning, _TABLE, ((labels, getattr(advice, field)) for labels, advice in costed))
     for name, meaning, field in (
         ("more_memory_saving_ratio", "Misses that 10% more memory would save.", "saving_from_more_memory"),
         ("advice_saving_ratio", "Misses that the advised shares would save.", "saving_from_advice"),

@@ -140,7 +140,7 @@ class Budget:
             target = target and target // self._roster.world_size
         else:
             rules = self._whole_tables(config)
-        return Rule(rules, target, victims=config.victims, weights=self._weights)
+        return Rule(rules, target, victims=config.victims, weights=self._weights, tight=config.tight)
 
     def _whole_tables(self, config: Config) -> list[TableRule]:
         return [

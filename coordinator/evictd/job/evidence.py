@@ -4,12 +4,14 @@ A round ends when every shard of every table in the last round has reported agai
 tables that are complete by then take part in it. The evidence of the others neither grows nor fades.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evictd.job.miss_costs import relative_costs
 from evictd.job.splitting import Floats
 from evictd_core.summaries import MAX_BANDS
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -20,6 +22,10 @@ _USUAL_ROUNDS = 10
 """A table's noise, and its steps in a round, are averaged over about so many."""
 _MOST_CAUGHT = 1.5
 """Steps that differ from the usual by more than this factor show a change in training, not in the timing of reports."""
+_STALL = 3
+"""A round that waits so many times as long as usual is left out."""
+_ENOUGH_SAMPLES = 20_000
+"""A cost that rests on so many fades as the recent sums do, and one with fewer as the lasting ones."""
 
 
 def _bands() -> Floats:
@@ -32,6 +38,8 @@ class Stretch:
 
     rows: Floats = field(default_factory=_bands)
     hits: Floats = field(default_factory=_bands)
+    cost: Floats = field(default_factory=lambda: np.zeros(3))
+    """The three sums of a `MissCost`."""
     steps: int = 0
     misses: int = 0
     shards_heard: int = 0
@@ -55,6 +63,7 @@ _RECORD = np.dtype(
     [
         ("recent", _SUMS),
         ("lasting", _SUMS),
+        ("cost", np.float64, 3),
         ("hits_per_step", np.float64, MAX_BANDS),
         ("variance_per_step", np.float64, MAX_BANDS),
         ("usual_steps", np.float64),
@@ -100,6 +109,14 @@ class Evidence:
                 own = sums[name]
                 own *= kept**2 if name == "variance" else kept
                 own += values
+        costs = self._records["cost"]
+        costs *= np.where(costs[:, :1] > _ENOUGH_SAMPLES, recent_kept, lasting_kept)
+        costs += [stretch.cost for stretch in stretches.values()]
+
+    def miss_costs(self) -> Floats | None:
+        lasting = self.sums(lasting=True)
+        samples, first_order, second_order = self._records["cost"].T
+        return relative_costs(samples, first_order, second_order, lasting["misses"] * self.per_round(lasting))
 
     def per_round(self, sums: NDArray[np.void]) -> Floats:
         """Turns sums into those of a usual round. Ranks report out of step, so a round may catch one twice."""
@@ -140,13 +157,14 @@ class Rounds:
         self._stretches: dict[str, Stretch] = {}
         self._awaited: set[str] = set()
         self._began: float | None = None
+        self._usual_wait = math.inf
 
     @property
     def is_open(self) -> bool:
         return self._began is not None
 
     def note(self, table: str, shard: int, stats: pb.TableStats) -> None:
-        stretch = self._stretches.get(table) or self._stretches.setdefault(table, Stretch())
+        stretch = self._stretch_of(table)
         stretch.shards_heard |= 1 << shard
         if (curve := stats.miss_curve).steps:
             stretch.rows[: len(curve.rows)] += curve.rows[:]
@@ -154,7 +172,16 @@ class Rounds:
             stretch.steps += curve.steps
             stretch.misses += stats.misses
 
-    def end(self, shards: Mapping[str, int], now: float, patience: float) -> dict[str, Stretch]:
+    def note_cost(self, table: str, cost: pb.MissCost, copies: int) -> None:
+        """Every copy has a say, since column blocks each see a part of the cost."""
+        self._stretch_of(table).cost += np.divide((cost.samples, cost.first_order, cost.second_order), copies)
+
+    def _stretch_of(self, table: str) -> Stretch:
+        return self._stretches.get(table) or self._stretches.setdefault(table, Stretch())
+
+    def end(
+        self, shards: Mapping[str, int], now: float, patience: float, shortest: float
+    ) -> dict[str, Stretch]:
         """The round's stretches, or none while it goes on. `shards` says how many each table must hear from."""
         if self._began is None:
             self._began = now
@@ -170,5 +197,11 @@ class Rounds:
         ended = {name: self._stretches.pop(name) for name in complete}
         for name in (self._awaited - complete) | self._stretches.keys():
             self._stretches.setdefault(name, Stretch()).overdue = True
+        # When rounds are far shorter than the patience, a rank can stand still for many without becoming overdue.
+        wait = max(now - self._began, shortest)
+        stalled, self._usual_wait = (
+            wait > _STALL * self._usual_wait,
+            (wait + min(self._usual_wait, wait * _STALL)) / 2,
+        )
         self._awaited, self._began = complete, None
-        return {name: stretch for name, stretch in ended.items() if not stretch.overdue}
+        return {name: stretch for name, stretch in ended.items() if not (stretch.overdue or stalled)}

@@ -24,6 +24,8 @@ from evictd.job.tuner import SplitInputs, Tuner
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
 
+_ADVICE_GAP = 3.0
+
 
 class Job:
     def __init__(
@@ -206,6 +208,8 @@ class Job:
         due = self._next_sweep
         if self._has_to_judge():
             due = min(due, self._next_judgement)
+        if self._has_to_tune():
+            due = min(due, self._next_tuning)
         if self._changed or self.allowances.stale:
             due = min(due, self._next_rebalance)
         return due
@@ -215,6 +219,8 @@ class Job:
         pass_gap = self.roster.timing.pass_gap
         if now >= self._next_sweep:
             self._sweep(now)
+        if self._has_to_tune() and now >= self._next_tuning:
+            self._tune(now)
         judging = self._has_to_judge() and now >= self._next_judgement
         if self._changed and (judging or now >= self._next_rebalance):
             self._refresh()
@@ -234,18 +240,36 @@ class Job:
     def _has_to_judge(self) -> bool:
         return bool(self.triggers.due or self.pressure.due or self.disk_triggers.due)
 
+    def _has_to_tune(self) -> bool:
+        return self.tuner.has_news and not self.budget.halt
+
+    def _tune(self, now: float) -> None:
+        inputs = self._split_inputs()
+        self._next_tuning = now + inputs.gap
+        self._changed |= self.tuner.tune(inputs, now, may_move=self._shares_may_move)
+        self._pace_stats()
+
+    @property
+    def _shares_may_move(self) -> bool:
+        return self.budget.config.split == "adaptive" and not (
+            self.budget.overrides.paused or self.roster.missing
+        )
+
+    @property
+    def _tuning_gap(self) -> float:
+        least = self.roster.timing.tuning_gap if self._shares_may_move else _ADVICE_GAP
+        return max(least, len(self.catalog.tables) / 100)
+
+    def _pace_stats(self) -> None:
+        """Shares must keep up with the tables, however fast those turn over. That is cheap only in a small job."""
+        hurry = (gap := self._tuning_gap) < 1
+        self.pacer.hurry_stats(self.tuner.round_steps * hurry, gap * hurry)
+
     def _sweep(self, now: float) -> None:
-        budget = self.budget
         self._next_sweep = now + self.roster.timing.heartbeat / 4
         self.roster.look_again(now)
         self.disk_periods.look_again(now)
-        if now >= self._next_tuning and self.tuner.has_news and not budget.halt:
-            may_move = (
-                budget.config.split == "adaptive" and not budget.overrides.paused and not self.roster.missing
-            )
-            self._next_tuning = now + max(1.0 if may_move else 3.0, len(self.catalog.tables) / 100)
-            self._changed |= self.tuner.tune(self._split_inputs(), now, may_move=may_move)
-        self._changed |= bool(budget.held_back)  # an operator may have trimmed the tables
+        self._changed |= bool(self.budget.held_back)  # an operator may have trimmed the tables
         self.pacer.look_again()
         self.disk_triggers.look_again()
         self.pressure.look_again()
@@ -265,6 +289,7 @@ class Job:
         if budget.config.split == "adaptive":
             budget.split_by(self.tuner.weights(self._split_inputs()))
         self.pacer.forget_rules()
+        self._pace_stats()
         self.disk_budget.forget_rules()
         self.parts.look_again()
 
@@ -277,4 +302,5 @@ class Job:
             budget.totals(),
             self.shards.present,
             self.roster.timing.stats_interval,
+            self._tuning_gap,
         )

@@ -46,6 +46,7 @@ class Pacer:
         self._margins: dict[Rule, Margin] = {}
         self._paces: dict[Worker, int] = {}
         self._unsent: set[Worker] = set()
+        self._stats_every_steps, self._min_stats_interval = 0, 0.0
 
     def join(self, worker: Worker) -> None:
         self._distances[worker] = _Distance()
@@ -83,6 +84,11 @@ class Pacer:
         """Have each worker's next report answered with a pace, which carries some of the settings."""
         self._paces.clear()
 
+    def hurry_stats(self, every_steps: int, min_interval: float) -> None:
+        if (every_steps, min_interval) != (self._stats_every_steps, self._min_stats_interval):
+            self._stats_every_steps, self._min_stats_interval = every_steps, min_interval
+            self.forget_paces()
+
     def next_message(self, worker: Worker) -> pb.AttachResponse | None:
         if worker not in self._unsent:
             return None
@@ -97,6 +103,10 @@ class Pacer:
             every_steps=config.every_steps,
             wants_scores=wants_scores,
             stats_after_eviction=wants_scores and ranks <= _FEW,
+            stats_every_steps=self._stats_every_steps,
+            min_stats_interval_ms=round(self._min_stats_interval * 1000),
+            tight=config.tight,
+            for_loss=config.split == "adaptive" and config.objective == "loss",
         )
         return pb.AttachResponse(pace=pace)
 

@@ -5,7 +5,7 @@ from evictd.job.journal import Journal
 from evictd.job.roster import Worker
 from evictd.job.shards import Shards
 from evictd.job.tuner import Tuner
-from evictd_core.summaries import MAX_EVENTS, are_sound_scores, is_sound_curve
+from evictd_core.summaries import MAX_EVENTS, are_sound_scores, is_sound_cost, is_sound_curve
 from evictd_core.tables import AGE_BOUNDS
 from evictd_proto.v1 import coordinator_pb2 as pb
 
@@ -24,6 +24,8 @@ def take_statistics(
             continue
         dropped += _drop_bad_summaries(stats)
         shard, copy = divmod(pieces[stats.table], table.copies)
+        if stats.miss_curve.HasField("cost"):
+            tuner.note_cost(table.name, stats.miss_curve.cost, table.copies)
         if copy == 0:  # the first copy speaks for all
             journal.tables[table.name].add(stats)
             stats.misses += restored.get(stats.table, 0)  # To the curves, they are misses of memory.
@@ -42,6 +44,10 @@ def _drop_bad_summaries(stats: pb.TableStats) -> int:
     dropped = 0
     if not is_sound_curve(stats.miss_curve.rows[:], stats.miss_curve.hits[:]):
         stats.ClearField("miss_curve")
+        dropped += 1
+    cost = stats.miss_curve.cost
+    if not is_sound_cost(cost.samples, cost.first_order, cost.second_order):
+        stats.miss_curve.ClearField("cost")
         dropped += 1
     if stats.scores and not are_sound_scores(stats.scores[:]):
         stats.ClearField("scores")

@@ -1,4 +1,4 @@
-"""Learning from the tables' miss curves where a byte saves most misses, and moving shares there."""
+"""Learning from the tables' miss curves where a byte saves most misses or loss, and moving shares there."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from evictd.job.evidence import Evidence, Rounds
 from evictd.job.journal import Journal
 from evictd.job.splitting import Doubt, Floats, SampledCurves, fit
 from evictd_core.division import Counts
-from evictd_core.rule import Rule, TableRule
+from evictd_core.rule import Rule, TableRule, kept_percent
 from evictd_core.summaries import MAX_BANDS
 from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_proto.v1 import operator_pb2 as operator
@@ -25,7 +25,10 @@ SMALL_TABLE = 1024
 LASTING_MEMORY, LASTING_ROUNDS = 4.0, 10
 """The least memory of lasting evidence, in targets and in rounds."""
 LARGEST_MOVE = 0.1
-"""The fraction of the target that may change hands at once."""
+"""The fraction of the target that may change hands in a round."""
+ROUND_TURNOVER = 0.25
+"""A round ends early once missed rows add up to this part of the target. One that took longer may move more."""
+_FEWEST_STEPS, _MOST_STEPS = 4, 2**20
 LEAST_SAVING = 0.01
 """The fraction of misses that the best split must promise to save. Less is noise, and moving has its own cost."""
 LEAST_SURE_SAVING = 0.002
@@ -39,8 +42,6 @@ PATIENCE = 3
 """For so many intervals between stats, a round waits for a table."""
 DEFAULT_FLOOR = 0.02
 """The fraction of an even share that a table keeps, on top of its fixed bytes."""
-_KEPT = 0.9
-"""The part of its share that a table can count on."""
 _FULL = 0.8
 """A table that holds this part of its share has use for more."""
 _NO_SETTINGS = TableConfig()
@@ -53,7 +54,9 @@ class SplitInputs(NamedTuple):
     ids: Mapping[str, int]
     shards_present: Counts
     stats_interval: float
-    """Seconds between two of a worker's reports of its curves."""
+    """Seconds between two of a worker's reports of its curves, at most."""
+    gap: float
+    """Seconds between two passes of the tuner."""
 
 
 class Tuner:
@@ -61,12 +64,17 @@ class Tuner:
         self._journal = journal
         self._evidence = Evidence()
         self._rounds = Rounds()
+        self.note_cost = self._rounds.note_cost
         self._brought: Counts = np.zeros(0, np.int64)
         self._learned: dict[str, float] = {}
         """Fractions of the target. Empty until shares have first moved."""
         self._last_advised: Floats = np.zeros(0)
         self._following = False
         """Whether shares moved in the last round, after a change in the recent curves."""
+        self._turnover = 0.0
+        """The missed rows of the last round, in targets."""
+        self.round_steps = _FEWEST_STEPS
+        """About the steps in which they add up to `ROUND_TURNOVER`."""
         self.has_news = False
         self.advice: dict[str, operator.Advice] = {}
         self.saving_from_more_memory: float | None = None
@@ -126,11 +134,12 @@ class Tuner:
         following, self._following = self._following, False
         if saving >= LEAST_SAVING and (goal := self._goal(split, following=following)) is not None:
             cause = _saves_more(split, goal, saving)
-        elif (goal := split.without_idle_room()) is not None:
-            cause = "{} is full, and {} is not looked up and has room to spare".format(*split.ends(goal))
+        elif (goal := split.without_unused_room(best)) is not None:
+            cause = "{} is full, and {} has room to spare".format(*split.ends(goal))
         else:
             return False
-        after = split.shares + (goal - split.shares) * min(1, LARGEST_MOVE / _distance(goal, split.shares))
+        most = LARGEST_MOVE * min(max(1, self._turnover / ROUND_TURNOVER), 4)
+        after = split.shares + (goal - split.shares) * min(1, most / _distance(goal, split.shares))
         evictable = {name: float(all_shares[name]) for name in inputs.rule.weights}
         evictable.update(zip(split.names, after.tolist(), strict=True))
         whole = sum(evictable.values())
@@ -153,7 +162,7 @@ class Tuner:
         # Advice costs no row, so there any shard may speak for its table.
         adaptive = inputs.config.split == "adaptive"
         shards = {table.name: _shards(table, inputs) if adaptive else 1 for table in tables}
-        stretches = self._rounds.end(shards, now, PATIENCE * inputs.stats_interval)
+        stretches = self._rounds.end(shards, now, PATIENCE * inputs.stats_interval, inputs.gap)
         self.has_news = self._rounds.is_open
         tables = [table for table in tables if table.name in stretches]
         total = sum(shares[table.name] for table in tables)
@@ -162,10 +171,18 @@ class Tuner:
         rows_each = total / sum(table.row_bytes for table in tables)
         memory = max(LONGEST_MEMORY / (1 + rows_each / SMALL_TABLE), SHORTEST_MEMORY)
         missed = sum(stretches[table.name].misses * table.row_bytes for table in tables) / total
+        self._note_turnover(missed, max(stretches[t.name].steps / shards[t.name] for t in tables))
         recent_kept = 0.5 ** min(missed / memory, 1)
         lasting_kept = 0.5 ** min(missed / max(memory, LASTING_MEMORY), 1 / LASTING_ROUNDS)
         self._evidence.add({table.name: stretches[table.name] for table in tables}, recent_kept, lasting_kept)
         return tables
+
+    def _note_turnover(self, turnover: float, steps: float) -> None:
+        """A change of `round_steps` costs a message to every worker, so it waits until that is far off."""
+        self._turnover = turnover
+        wanted = min(max(steps * ROUND_TURNOVER / max(turnover, 1e-9), _FEWEST_STEPS), _MOST_STEPS)
+        if not 0.5 < wanted / self.round_steps < 2:
+            self.round_steps = round(wanted)
 
     def _advise(self, split: "_Split", best: Floats) -> float:
         """Returns the fraction of misses that the best split would save."""
@@ -181,6 +198,11 @@ class Tuner:
                 split.names, best.tolist(), more.tolist(), values.tolist(), strict=True
             )
         }
+        if split.miss_costs is not None:
+            for_loss = best if split.objective == "loss" else split.best_for_loss()
+            figures = zip(self.advice.values(), split.miss_costs.tolist(), for_loss.tolist(), strict=True)
+            for advice, cost, share in figures:
+                advice.miss_cost, advice.share_for_loss = cost, round(share)
         return saving
 
     def _record(self, split: "_Split", after: Floats, cause: str, now: float, *, applied: bool) -> None:
@@ -210,8 +232,10 @@ class _Split:
         self._fixed_bytes = np.array([table.fixed_bytes for table in tables], np.float64)
         self._row_bytes = np.array([_shards(table, inputs) * table.row_bytes for table in tables], np.float64)
         """Curves are summed over the shards' steps, so a row in them stands for one on each shard."""
+        self._kept = _kept(inputs.config)
         self._importance = np.array([_settings(name, inputs.config).importance for name in self.names])
-        self._evidence = evidence
+        self._evidence, self.miss_costs = evidence, evidence.miss_costs()
+        self.objective = inputs.config.objective
         self.curves = self._curves(lasting=False)
 
     def better(self, doubt: Doubt, *, lasting: bool = False) -> Floats | None:
@@ -221,10 +245,14 @@ class _Split:
         gain = (curves.at(goal) - curves.at(self.shares)).sum()
         return goal if gain > LEAST_SURE_SAVING and _distance(goal, self.shares) > 0 else None
 
-    def without_idle_room(self) -> Floats | None:
-        """Give full tables what idle ones do not fill. That costs no row, so it needs no proof of a saving."""
+    def best_for_loss(self) -> Floats:
+        return self._curves(lasting=False, for_loss=True).best_split(self.total, self.floors, self.caps)
+
+    def without_unused_room(self, best: Floats) -> Floats | None:
+        """Give full tables what idle or half-empty ones do not fill. That costs no row, so it needs no proof."""
         idle = self._evidence.idle
-        spare = np.maximum(self.shares - np.maximum(self.floors, self._held / _KEPT), 0) * idle
+        least = np.maximum.reduce([self.floors, self._held / self._kept, best * ~idle])
+        spare = np.maximum(self.shares - least, 0) * (idle | (self._held < self.shares / 2))
         wanted = np.maximum(self.caps - self.shares, 0) * (~idle & (self._held >= _FULL * self.shares))
         if (moved := min(spare.sum(), wanted.sum())) < self.total / len(self.names) * DEFAULT_FLOOR:
             return None
@@ -235,23 +263,31 @@ class _Split:
         """The table that gains most by a move, and the one that gives most."""
         return self.names[(goal - self.shares).argmax()], self.names[(goal - self.shares).argmin()]
 
-    def _curves(self, *, lasting: bool) -> SampledCurves:
-        """Hits are weighed by importance, and are fractions of all the tables' misses."""
+    def _curves(self, *, lasting: bool, for_loss: bool = False) -> SampledCurves:
+        """Hits are weighed by importance and cost, and are fractions of all the tables' misses."""
         sums = self._evidence.sums(lasting=lasting)
         weights = self._importance * self._evidence.per_round(sums)
+        if (for_loss or self.objective == "loss") and self.miss_costs is not None:
+            weights *= self.miss_costs
         scale = weights[:, None] / max(1e-9, float(weights @ sums["misses"]))
         points = np.zeros((3, len(self.names), MAX_BANDS + 1))
         sizes, hits, variance = points
         sizes[:, 0] = self._fixed_bytes
         sizes[:, 1:] = sums["rows"] * (self._row_bytes / np.maximum(sums["steps"], 1e-9))[:, None]
-        sizes /= _KEPT
+        sizes /= self._kept
         hits[:, 1:], variance[:, 1:] = sums["hits"] * scale, sums["variance"] * scale**2
         return SampledCurves(*points.cumsum(axis=2, out=points))
 
 
 def _saves_more(split: _Split, goal: Floats, saving: float) -> str:
     taker, giver = split.ends(goal)
-    return f"bytes save more in {taker} than in {giver}; the best split has {saving:.1%} fewer misses"
+    gain = "less of the loss that misses cause" if split.objective == "loss" else "fewer misses"
+    return f"bytes save more in {taker} than in {giver}; the best split has {saving:.1%} {gain}"
+
+
+def _kept(config: Config) -> float:
+    """The part of its share that a table can count on."""
+    return kept_percent(tight=config.tight) / 100
 
 
 def _shards(table: TableRule, inputs: SplitInputs) -> int:
@@ -267,7 +303,7 @@ def _bounds(tables: list[TableRule], total: float, config: Config) -> tuple[Floa
     for number, table in enumerate(tables):
         settings = _settings(table.name, config)
         caps[number] = settings.max_share or total
-        floor = settings.min_share or table.bytes(1) / _KEPT + DEFAULT_FLOOR * total / len(tables)
+        floor = settings.min_share or table.bytes(1) / _kept(config) + DEFAULT_FLOOR * total / len(tables)
         floors[number] = min(floor, caps[number])
     return floors, caps
 

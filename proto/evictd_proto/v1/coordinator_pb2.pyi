@@ -228,14 +228,26 @@ class TableStats(_message.Message):
     def __init__(self, table: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., age_buckets: _Optional[_Iterable[int]] = ..., age_sum: _Optional[int] = ..., miss_curve: _Optional[_Union[MissCurve, _Mapping]] = ..., scores: _Optional[_Iterable[float]] = ..., non_finite: _Optional[int] = ...) -> None: ...
 
 class MissCurve(_message.Message):
-    __slots__ = ("steps", "rows", "hits")
+    __slots__ = ("steps", "rows", "hits", "cost")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     HITS_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
     steps: int
     rows: _containers.RepeatedScalarFieldContainer[float]
     hits: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, steps: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., hits: _Optional[_Iterable[float]] = ...) -> None: ...
+    cost: MissCost
+    def __init__(self, steps: _Optional[int] = ..., rows: _Optional[_Iterable[float]] = ..., hits: _Optional[_Iterable[float]] = ..., cost: _Optional[_Union[MissCost, _Mapping]] = ...) -> None: ...
+
+class MissCost(_message.Message):
+    __slots__ = ("samples", "first_order", "second_order")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ORDER_FIELD_NUMBER: _ClassVar[int]
+    SECOND_ORDER_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    first_order: float
+    second_order: float
+    def __init__(self, samples: _Optional[int] = ..., first_order: _Optional[float] = ..., second_order: _Optional[float] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("serial", "allowance_bytes", "refused", "unlimited", "firm", "part_ids", "halt", "binding")
@@ -258,7 +270,7 @@ class Grant(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., refused: bool = ..., unlimited: bool = ..., firm: bool = ..., part_ids: _Optional[_Iterable[int]] = ..., halt: _Optional[str] = ..., binding: bool = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores", "stats_after_eviction")
+    __slots__ = ("report_after_ids", "min_interval_ms", "heartbeat_ms", "stats_interval_ms", "every_steps", "wants_scores", "stats_after_eviction", "stats_every_steps", "min_stats_interval_ms", "tight", "for_loss")
     REPORT_AFTER_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_MS_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +278,10 @@ class Pace(_message.Message):
     EVERY_STEPS_FIELD_NUMBER: _ClassVar[int]
     WANTS_SCORES_FIELD_NUMBER: _ClassVar[int]
     STATS_AFTER_EVICTION_FIELD_NUMBER: _ClassVar[int]
+    STATS_EVERY_STEPS_FIELD_NUMBER: _ClassVar[int]
+    MIN_STATS_INTERVAL_MS_FIELD_NUMBER: _ClassVar[int]
+    TIGHT_FIELD_NUMBER: _ClassVar[int]
+    FOR_LOSS_FIELD_NUMBER: _ClassVar[int]
     report_after_ids: int
     min_interval_ms: int
     heartbeat_ms: int
@@ -273,7 +289,11 @@ class Pace(_message.Message):
     every_steps: int
     wants_scores: bool
     stats_after_eviction: bool
-    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ..., wants_scores: bool = ..., stats_after_eviction: bool = ...) -> None: ...
+    stats_every_steps: int
+    min_stats_interval_ms: int
+    tight: bool
+    for_loss: bool
+    def __init__(self, report_after_ids: _Optional[int] = ..., min_interval_ms: _Optional[int] = ..., heartbeat_ms: _Optional[int] = ..., stats_interval_ms: _Optional[int] = ..., every_steps: _Optional[int] = ..., wants_scores: bool = ..., stats_after_eviction: bool = ..., stats_every_steps: _Optional[int] = ..., min_stats_interval_ms: _Optional[int] = ..., tight: bool = ..., for_loss: bool = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "tables", "keep_ids", "while_free_below")

@@ -12,7 +12,7 @@ class CoordinatorServiceStub(object):
     while. When the stream ends it drops the commands that it has not begun, keeps its allowance, and opens
     another stream about a second later, whatever the status was.
 
-    This file describes protocol 3. Fields marked (2) or (3) are ignored by an older peer, and work without it.
+    This file describes protocol 4. Fields marked (2), (3) or (4) are ignored by an older peer, and work without it.
 
     If the daemon has a token, send it as the metadata "authorization: Bearer TOKEN".
     """
@@ -37,7 +37,7 @@ class CoordinatorServiceServicer(object):
     while. When the stream ends it drops the commands that it has not begun, keeps its allowance, and opens
     another stream about a second later, whatever the status was.
 
-    This file describes protocol 3. Fields marked (2) or (3) are ignored by an older peer, and work without it.
+    This file describes protocol 4. Fields marked (2), (3) or (4) are ignored by an older peer, and work without it.
 
     If the daemon has a token, send it as the metadata "authorization: Bearer TOKEN".
     """
@@ -80,7 +80,7 @@ class CoordinatorService(object):
     while. When the stream ends it drops the commands that it has not begun, keeps its allowance, and opens
     another stream about a second later, whatever the status was.
 
-    This file describes protocol 3. Fields marked (2) or (3) are ignored by an older peer, and work without it.
+    This file describes protocol 4. Fields marked (2), (3) or (4) are ignored by an older peer, and work without it.
 
     If the daemon has a token, send it as the metadata "authorization: Bearer TOKEN".
     """

@@ -12,7 +12,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, limit: _Optional[int] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice", "held_back", "reached", "uptime_seconds", "refusals", "dropped_statistics", "hosts_under_pressure", "checkpoint_copies", "disk")
+    __slots__ = ("version", "job", "memory_target", "ceiling", "bytes", "peak_bytes", "allowance_bytes", "scope", "split", "observing", "overrides", "world_size", "ranks", "tbes", "tables", "workers", "hosts", "warnings", "exhausted", "host_count", "saving_from_more_memory", "saving_from_advice", "held_back", "reached", "uptime_seconds", "refusals", "dropped_statistics", "hosts_under_pressure", "checkpoint_copies", "disk", "objective", "tight")
     class RanksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,8 @@ class GetStatusResponse(_message.Message):
     HOSTS_UNDER_PRESSURE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_COPIES_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
+    OBJECTIVE_FIELD_NUMBER: _ClassVar[int]
+    TIGHT_FIELD_NUMBER: _ClassVar[int]
     version: str
     job: str
     memory_target: int
@@ -101,7 +103,9 @@ class GetStatusResponse(_message.Message):
     hosts_under_pressure: _containers.ScalarMap[str, int]
     checkpoint_copies: int
     disk: DiskStatus
-    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ..., held_back: _Optional[str] = ..., reached: bool = ..., uptime_seconds: _Optional[float] = ..., refusals: _Optional[_Iterable[_Union[RefusalStatus, _Mapping]]] = ..., dropped_statistics: _Optional[int] = ..., hosts_under_pressure: _Optional[_Mapping[str, int]] = ..., checkpoint_copies: _Optional[int] = ..., disk: _Optional[_Union[DiskStatus, _Mapping]] = ...) -> None: ...
+    objective: str
+    tight: bool
+    def __init__(self, version: _Optional[str] = ..., job: _Optional[str] = ..., memory_target: _Optional[int] = ..., ceiling: _Optional[int] = ..., bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., allowance_bytes: _Optional[int] = ..., scope: _Optional[str] = ..., split: _Optional[str] = ..., observing: bool = ..., overrides: _Optional[_Union[Overrides, _Mapping]] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Mapping[str, int]] = ..., tbes: _Optional[_Mapping[str, TbeStatus]] = ..., tables: _Optional[_Mapping[str, TableStatus]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., exhausted: bool = ..., host_count: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., saving_from_advice: _Optional[float] = ..., held_back: _Optional[str] = ..., reached: bool = ..., uptime_seconds: _Optional[float] = ..., refusals: _Optional[_Iterable[_Union[RefusalStatus, _Mapping]]] = ..., dropped_statistics: _Optional[int] = ..., hosts_under_pressure: _Optional[_Mapping[str, int]] = ..., checkpoint_copies: _Optional[int] = ..., disk: _Optional[_Union[DiskStatus, _Mapping]] = ..., objective: _Optional[str] = ..., tight: bool = ...) -> None: ...
 
 class DiskStatus(_message.Message):
     __slots__ = ("target", "bytes", "index_bytes", "file_bytes", "written_bytes", "wait_seconds", "ranks_in_trouble", "held_back")
@@ -249,14 +253,18 @@ class TableStatus(_message.Message):
     def __init__(self, tbe: _Optional[str] = ..., ids: _Optional[int] = ..., bytes: _Optional[int] = ..., share: _Optional[int] = ..., trigger_count: _Optional[int] = ..., keep_limit: _Optional[int] = ..., trigger_count_per_rank: _Optional[int] = ..., row_bytes: _Optional[int] = ..., shards: _Optional[int] = ..., blocks: _Optional[int] = ..., replicas: _Optional[int] = ..., evictable: bool = ..., evicted: _Optional[int] = ..., evicted_bytes: _Optional[int] = ..., lookups: _Optional[int] = ..., misses: _Optional[int] = ..., turned_away: _Optional[int] = ..., returns: _Optional[int] = ..., advice: _Optional[_Union[Advice, _Mapping]] = ..., at_floor: _Optional[str] = ..., spill: _Optional[_Union[SpillStatus, _Mapping]] = ..., dropped: _Optional[int] = ..., dropped_by: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Advice(_message.Message):
-    __slots__ = ("share", "saving_from_more_memory", "byte_value")
+    __slots__ = ("share", "saving_from_more_memory", "byte_value", "miss_cost", "share_for_loss")
     SHARE_FIELD_NUMBER: _ClassVar[int]
     SAVING_FROM_MORE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     BYTE_VALUE_FIELD_NUMBER: _ClassVar[int]
+    MISS_COST_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FOR_LOSS_FIELD_NUMBER: _ClassVar[int]
     share: int
     saving_from_more_memory: float
     byte_value: float
-    def __init__(self, share: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., byte_value: _Optional[float] = ...) -> None: ...
+    miss_cost: float
+    share_for_loss: int
+    def __init__(self, share: _Optional[int] = ..., saving_from_more_memory: _Optional[float] = ..., byte_value: _Optional[float] = ..., miss_cost: _Optional[float] = ..., share_for_loss: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("rank", "host", "state", "seconds_since_report", "step", "ids", "bytes", "charged_bytes", "allowance_bytes", "full", "memory", "disk")

@@ -46,36 +46,46 @@ class Row:
 
 
 class Ghosts:
-    """Queues of four, newest first, of the hashes and rounded scores of evicted IDs."""
+    """Queues of four, newest first, of the tops of the hashes of evicted IDs, and their scores up to 31."""
 
     def __init__(self):
-        self.queues = [[0] * 4 for _ in range(128)]
+        self.queues = [[None] * 4]
 
-    def fit(self, rows):
-        if not 7.5 * rows <= 32 * len(self.queues) <= max(12 * rows, 4096):
-            old, self.queues = self.queues, [[0] * 4 for _ in range(max(int(10.5 * rows), 4096) // 32)]
+    def top(self, hashed, bits):
+        """So many bits beyond those that its queue implies."""
+        unknown = max(64 - (len(self.queues).bit_length() - 1) - bits, 17)
+        return hashed >> unknown << unknown
+
+    def fit(self, rows, *, may_shrink=True):
+        paid, size = max(2 * rows, 4 * rows - 2464), 16 * len(self.queues)
+        if size < 0.68 * paid or (may_shrink and size > paid + 16):
+            old, self.queues = self.queues, [[None] * 4 for _ in range(int(0.9 * paid) // 16 + 1)]
             self.push(queue[way] for way in (3, 2, 1, 0) for queue in old if queue[way])
 
     def push(self, ghosts):
-        for ghost in ghosts:
-            queue = self.queues[place(ghost, len(self.queues))]
-            del queue[queue.index(0) if 0 in queue else 3]
-            queue.insert(0, ghost)
+        for hashed, score in ghosts:
+            queue = self.queues[place(hashed, len(self.queues))]
+            del queue[queue.index(None) if None in queue else 3]
+            queue.insert(0, (self.top(hashed, 27), score))
 
     def remember(self, rows):
-        ghosts = [
-            mix64(id_) >> 16 << 16 | 1 << 16 | int(row.score.view(np.uint32)) >> 16 for id_, row in rows
-        ]
-        self.push(sorted(ghosts, key=lambda ghost: signed(ghost, 64)))
+        ghosts = [(mix64(id_), int(min(max(row.score, 1), 31))) for id_, row in rows]
+        self.push(sorted(ghosts, key=lambda ghost: signed(ghost[0], 64)))
 
     def recall(self, id_):
         """Its scores, newest first. An ID that was inserted and evicted again has two."""
         queue, scores = self.queues[place(mix64(id_), len(self.queues))], []
         for way, ghost in enumerate(queue):
-            if ghost >> 16 == mix64(id_) >> 16 | 1:
-                queue[way] = 0
-                scores.append(np.uint32((ghost & 0xFFFF) << 16).view(F32))
+            if ghost and self.top(ghost[0], 23) == self.top(mix64(id_), 23):
+                queue[way] = None
+                scores.append(F32(ghost[1]))
         return scores
+
+    def as_stored(self):
+        def whole(hashed, score):
+            return hashed | 1 << 16 | int(F32(score).view(np.uint32)) >> 16
+
+        return [[whole(*ghost) if ghost else 0 for ghost in queue] for queue in self.queues]
 
 
 class ReferenceTable:
@@ -166,7 +176,7 @@ class ReferenceTable:
             new = self.new_row(id_, self.table.policy != "score")
             row = self.rows.setdefault(id_, new)  # A row that is replaced still gets its gradients in flight.
             row.weights, row.state, row.score, row.seen = weights_by_id[id_], new.state, new.score, self.step
-        self.ghosts.fit(len(self.rows))
+        self.ghosts.fit(len(self.rows), may_shrink=False)
         if self.marks and self.marks[-1][0] == self.step:
             self.marks[-1] = self.step - 1, self.marks[-1][1]
 

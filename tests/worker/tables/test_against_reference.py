@@ -214,7 +214,7 @@ class History:
             assert held["ids"].tolist() == sorted(table.rows)
             assert held["scores"].tolist() == [row.score for row in rows]
             assert held["last_seen"].tolist() == [row.seen for row in rows]
-            assert held["ghosts"].numpy().view(np.uint64).tolist() == table.ghosts.queues
+            assert held["ghosts"].numpy().view(np.uint64).tolist() == table.ghosts.as_stored()
             assert held["clock_marks"].tolist() == list(map(list, table.marks))
             assert_close(held["weights"], [row.weights for row in rows])
             assert_close(held["optimizer_state"], [row.state for row in rows])

@@ -93,7 +93,7 @@ def id_with_hash(code):
 
 
 def test_ids_that_share_the_last_bucket_and_a_tag_are_told_apart():
-    values = sorted(id_with_hash(0xFFFFFFFF << 32 | number << 10) for number in range(600))
+    values = sorted(id_with_hash(0xFFFFFFFF << 32 | number << 2) for number in range(600))
     with np.errstate(over="ignore"):
         assert {mix64.py_func(value % 2**64) >> 32 for value in values} == {-1}
     tbe = one_table(policy="lru")

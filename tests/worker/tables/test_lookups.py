@@ -131,10 +131,11 @@ def test_it_is_a_store_whose_bytes_are_as_declared():
         stores.GatedStore,
         stores.MeasuredStore,
         stores.TrackingStore,
+        stores.SteerableStore,
     ):
         assert isinstance(tbe, protocol)
-    assert (a.row_bytes, a.fixed_bytes, a.keep_count, a.counts_per_rank) == (64 + 132 + 42, 2816, 50, True)
-    assert (b.row_bytes, b.fixed_bytes, b.evictable) == (8 + 28 + 42, 2816 + 648, False)
+    assert (a.row_bytes, a.fixed_bytes, a.keep_count, a.counts_per_rank) == (64 + 132 + 30, 480, 50, True)
+    assert (b.row_bytes, b.fixed_bytes, b.evictable) == (8 + 28 + 30, 480 + 648, False)
     assert tbe.counts() == {"a": 3, "b": 1}
     assert tbe.nbytes == 3 * a.row_bytes + b.row_bytes + a.fixed_bytes + b.fixed_bytes
 

@@ -86,7 +86,9 @@ class Agent:
             footprint=footprint or Footprint(),
         )
         limit = None if offline_limit is None else parse_size(offline_limit)
-        self._machine = WorkerMachine(declaration, self._stores.counts(), offline_limit=limit)
+        self._machine = WorkerMachine(
+            declaration, self._stores.counts(), offline_limit=limit, steerable=self._stores.steerable
+        )
         self._machine.take_stats(self._stores.measures(), time.monotonic())
         credentials = credentials or Credentials.from_environment()
         credentials.check()

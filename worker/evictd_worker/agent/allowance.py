@@ -11,11 +11,12 @@ from fractions import Fraction
 from operator import mul
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evictd_core.division import Counts
-from evictd_core.tables import TableSpec
+from evictd_core.tables import TableSpec, most_given_up
 from evictd_worker.agent.demand import WINDOW, Demand
-from evictd_worker.agent.room import Tables, affordable, ration, repayable, rows_to_drop
+from evictd_worker.agent.room import MARGIN, TIGHT_MARGIN, Tables, affordable, ration, repayable, rows_to_drop
 
 UNLIMITED = 2**62
 
@@ -98,6 +99,8 @@ class Allowance:
         self._credit = np.zeros(len(specs), np.int64)
         """The rows that each table has given up for room and not yet got back, as far as one step can use them."""
         self._known_outlook: tuple[Counts, Counts] | None = None
+        self.tight = False
+        self._swapping: NDArray[np.bool_] | None = None
         self.set_parts([UNLIMITED // 2] * len(specs))
         self.recount(ids)
 
@@ -112,6 +115,10 @@ class Allowance:
     def set_parts(self, parts: Sequence[int]) -> None:
         """The IDs that fill this rank's part of each table's share."""
         self._parts = np.array(parts, np.uint64).clip(max=UNLIMITED).astype(np.int64)
+
+    def set_swapping(self, tables: Sequence[bool]) -> None:
+        """These tables give their own rows for the IDs that `admit` refuses."""
+        self._swapping, self._known_outlook = np.array(tables) if any(tables) else None, None
 
     @property
     def limit(self) -> int:
@@ -170,7 +177,7 @@ class Allowance:
         """For a pool with copies this reads nothing but what they all share."""
         costs = self.costs[pool.tables]
         room = pool.room if pool.ranks else self.limit - self.held - self._reserved
-        spent = asked = int(new @ costs)
+        spent = asked = int((wanted := new) @ costs)
         if asked > room or (asked and self._step < pool.full_until):
             for_index: Counts | int = 0
             if self._spills:
@@ -184,7 +191,8 @@ class Allowance:
                 self._credit[pool.tables] -= np.minimum(new, self._credit[pool.tables])
             new += for_index
             if (spent := int(new @ costs)) < asked:
-                self._turned_away += -(-(asked - spent) // pool.rate)
+                swapped = int(self._swapped(pool, wanted - new) @ costs)
+                self._turned_away += -(-(asked - spent - swapped) // pool.rate)
                 self._note_full(pool)
         pool.wanted += asked
         if pool.ranks:
@@ -192,6 +200,14 @@ class Allowance:
         else:
             self.held += spent
         return new
+
+    def _swapped(self, pool: Pool, refused: Counts) -> Counts:
+        if self._swapping is None:
+            return np.zeros_like(refused)
+        swapped: Counts = np.minimum(
+            refused, (most_given_up(self._outlook()[0]) * self._swapping)[pool.tables]
+        )
+        return swapped
 
     def _for_index(self, new: Counts, tables: list[int] | slice) -> Counts:
         """The rows' worth of room that lets tables admit all these IDs by spilling, without shrinking.
@@ -251,8 +267,16 @@ class Allowance:
         """Each table's rows, and the new IDs that it may bring. A full worker asks several times in a step."""
         if self._known_outlook is None:
             ids = np.array(self._ids, np.int64)
-            self._known_outlook = ids, self._demand.expected(ids)
+            self._known_outlook = ids, self._expected(ids)
         return self._known_outlook
+
+    def _expected(self, ids: Counts) -> Counts:
+        """Room is kept for a table that swaps only to reach its part, or if it is little and spares many evictions."""
+        expected = self._demand.expected(ids)
+        if self._swapping is None:
+            return expected
+        to_part = np.clip(self._parts - ids, 0, expected)
+        return np.where(self._swapping & (expected > ids // TIGHT_MARGIN), to_part, expected)
 
     def _note_full(self, pool: Pool) -> None:
         pool.full_until = self._full_until = self._short_until = self._step + WINDOW
@@ -310,7 +334,7 @@ class Allowance:
         if commanded:
             ids, named = before.copy(), list(commanded)
             ids[named] = list(map(min, before[named].tolist(), commanded.values()))
-            expected = self._demand.expected(ids)
+            expected = self._expected(ids)
         held = self.held - int(self._row_sizes @ (before - ids))
         allowance = self.granted if binding else max(self.granted, held)
         tables = Tables(
@@ -320,7 +344,8 @@ class Allowance:
             unpaid=self._demand.unpaid(),
             credit=self._credit,
         )
-        dropped = rows_to_drop(tables, allowance - held - sum(2 * pool.rounding for pool in self.pools))
+        room = allowance - held - sum(2 * pool.rounding for pool in self.pools)
+        dropped = rows_to_drop(tables, room, TIGHT_MARGIN if self.tight else MARGIN)
         if len(losing := dropped.nonzero()[0]):
             self.granted = allowance
         for pool in self.pools:

@@ -12,7 +12,16 @@ from evictd_core.tables import LONGEST_ERROR, Placement, TableSpec, TableStats
 from evictd_worker.agent.machine import Agree, Step, WorkerMachine
 from evictd_worker.agent.stats import Measures, Meter
 from evictd_worker.shortcuts import shortcut
-from evictd_worker.stores import DiskTier, EvictingStore, Gate, GatedStore, SpillingStore, Store
+from evictd_worker.stores import (
+    DiskTier,
+    EvictingStore,
+    Gate,
+    GatedStore,
+    SpillingStore,
+    SteerableStore,
+    Steering,
+    Store,
+)
 
 log = logging.getLogger("evictd")
 
@@ -52,6 +61,11 @@ class Stores:
         counters = [_counter(store, names) for store, names in self._stores]
         self.counts: _Count = counters[0] if len(counters) == 1 else partial(_joined_counts, counters)
         self._evicting = [(store, names) for store, names in self._stores if isinstance(store, EvictingStore)]
+        self._steerable = [store for store in stores if isinstance(store, SteerableStore)]
+        self.steerable = [
+            n for store, names in self._stores if isinstance(store, SteerableStore) for n in names
+        ]
+        self._steering = Steering()
 
     def stats(self) -> Mapping[str, TableStats]:
         return self._meter.totals()
@@ -66,6 +80,13 @@ class Stores:
         for store, _ in self._stores:
             if isinstance(store, GatedStore):
                 store.set_gate(gate)
+        if gate is None:
+            self._steer(Steering())
+
+    def _steer(self, steering: Steering) -> None:
+        self._steering = steering
+        for store in self._steerable:
+            store.steer(steering)
 
     def evict(self, keep: Mapping[str, int]) -> tuple[list[int], str]:
         """A store that raises is reported to the coordinator, and training goes on."""
@@ -95,10 +116,14 @@ class Stores:
         with lock:
             for tier in self._tiers:
                 machine.note_room_made(tier.take_room_made(), ids)
+            for store in self._steerable if self._steering.swapping else ():
+                machine.note_room_made(store.take_swapped(), ids)
             free_bytes = read_free_bytes() if read_free_bytes and machine.wants_free_bytes else None
             rest = machine.step(ids, now, free_bytes)
         if rest:
             self.run(rest, agree, lock)
+        if machine.steering is not self._steering:
+            self._steer(machine.steering)
         if machine.wants_stats(now):
             measures = self.measures(with_scores=machine.wants_scores)
             with lock:

@@ -8,7 +8,7 @@ Reports carry the counts as of the last finished step, never those of a step und
 """
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from evictd_worker.agent.allowance import UNLIMITED, Allowance, Pool
 from evictd_worker.agent.declaration import Declaration
 from evictd_worker.agent.evictions import LOCAL, Evictions
 from evictd_worker.agent.stats import Measures, Stats
+from evictd_worker.stores import Steering
 
 _FIRST_PACE = pb.Pace(report_after_ids=1, min_interval_ms=1000, heartbeat_ms=1000, stats_interval_ms=1000)
 _LEAST_GAP = 0.001
@@ -47,7 +48,12 @@ Step = Generator[Agree | Evict, Any, None]
 
 class WorkerMachine:
     def __init__(
-        self, declaration: Declaration, ids: Sequence[int], *, offline_limit: int | None = None
+        self,
+        declaration: Declaration,
+        ids: Sequence[int],
+        *,
+        offline_limit: int | None = None,
+        steerable: Collection[str] = (),
     ) -> None:
         self.declaration = declaration
         self.allowance = Allowance(declaration.specs, ids, offline_limit)
@@ -59,6 +65,10 @@ class WorkerMachine:
         """Whether any coordinator has ever answered with an allowance."""
         self._names = [spec.name for spec in declaration.specs]
         self._has_copies = any(pool.ranks for pool in self.allowance.pools)
+        self.steering, self._steered = Steering(), (False, False)
+        # Copies hear of a new setting at different steps, and so go by none.
+        alone = [spec for spec in declaration.specs if not (spec.placement and spec.placement.copies > 1)]
+        self._steerable = frozenset(spec.name for spec in alone if spec.evictable).intersection(steerable)
         self._own_rule = declaration.own_rule(ids)
         self._evictions = Evictions()
         self._ids = list(ids)
@@ -66,7 +76,8 @@ class WorkerMachine:
         self._full_since = 0.0
         self._stats = Stats(self._names)
         self.wants_stats = self._stats.is_due
-        self._leaving = False
+        self._leaving = self._stats_hurry = False
+        self._stats_taken_at = -math.inf
         self._set_pace(_FIRST_PACE)
         self.disconnect()
 
@@ -167,6 +178,8 @@ class WorkerMachine:
         if not allowance.shortfall:
             self._full_since, self._refused = now, False
         allowance.end_step(ids)
+        if self._tight or self._for_loss or any(self._steered):
+            self._steer(now)
         local = {}
         if allowance.is_full or (self._binding and allowance.held > allowance.granted):
             local = self._make_room(now, free_bytes)
@@ -178,7 +191,7 @@ class WorkerMachine:
         return None
 
     def note_room_made(self, freed: Mapping[str, int], ids: Sequence[int]) -> None:
-        """Tables spilled these rows within the step that now ends. It is told as a local eviction."""
+        """Tables spilled or swapped these rows within the step that now ends. It is told as a local eviction."""
         if freed:
             by_number = {number: freed[name] for number, name in enumerate(self._names) if name in freed}
             self._evictions.carried_out(LOCAL, by_number, ids, "")
@@ -186,6 +199,8 @@ class WorkerMachine:
     def take_stats(self, measures: Measures, now: float) -> None:
         """Give it the first before training starts."""
         self._stats.take(measures, now + self._stats_interval if self.answered else math.inf)
+        self._urgent |= self._stats_hurry
+        self._stats_hurry, self._stats_taken_at = False, now
 
     def _evict_and_finish(self, ids: list[int], local: dict[int, int], free_bytes: int | None) -> Step:
         try:
@@ -201,6 +216,9 @@ class WorkerMachine:
         self.steps += 1
         if self._every_steps and self.steps % self._every_steps == 0:
             self._urgent = True
+        if self._stats_every_steps and self.steps % self._stats_every_steps == 0 and self.answered:
+            self._stats_hurry = True
+            self._stats.due_at = min(self._stats.due_at, self._stats_taken_at + self._min_stats_interval)
         self._weigh_news()
 
     def _settle(self, pool: Pool, ids: list[int], local: dict[int, int], free_bytes: int | None) -> Step:
@@ -236,13 +254,27 @@ class WorkerMachine:
             self._evictions.carried_out(command_id, freed, ids, error)
             self._refused = False
 
-    def _make_room(self, now: float, free_bytes: int | None) -> dict[int, int]:
+    def _may_make_room(self, now: float) -> bool:
         """A full worker asks first. It evicts by itself once it knows that no more is to be had, or cannot ask."""
-        self.allowance.expect()
         cut_off = not self.answered or now - max(self._heard_at, self._full_since) > silence(self._heartbeat)
-        if not (self._firm or self._refused or cut_off):
+        return self._firm or self._refused or cut_off
+
+    def _make_room(self, now: float, free_bytes: int | None) -> dict[int, int]:
+        self.allowance.expect()
+        if not self._may_make_room(now):
             return {}
         return self.allowance.plan_room(self._evictions.keeps(free_bytes), binding=self._binding)
+
+    def _steer(self, now: float) -> None:
+        swaps, _ = steered = self._tight and self._may_make_room(now), self._for_loss
+        if steered != self._steered:
+            self._steered, nothing = steered, frozenset[str]()
+            # One that spills admits every ID as it is.
+            swapping = (
+                self._steerable - {spec.spill_of for spec in self.declaration.specs} if swaps else nothing
+            )
+            self.steering = Steering(swapping, self._steerable if self._for_loss else nothing)
+            self.allowance.set_swapping([name in swapping for name in self._names])
 
     def _apply_own_rule(self, ids: list[int], keep: dict[int, int]) -> None:
         for verdict in self._own_rule.decide(dict(zip(self._names, ids, strict=True))):
@@ -256,7 +288,13 @@ class WorkerMachine:
         self._report_after_ids, self._every_steps = pace.report_after_ids, pace.every_steps
         self._min_interval, self._heartbeat = pace.min_interval_ms / 1000, pace.heartbeat_ms / 1000
         self._stats_interval, self.wants_scores = pace.stats_interval_ms / 1000, pace.wants_scores
-        self._stats_after_eviction = pace.stats_after_eviction
+        self._stats_after_eviction, self._stats_every_steps = (
+            pace.stats_after_eviction,
+            pace.stats_every_steps,
+        )
+        self._min_stats_interval = pace.min_stats_interval_ms / 1000
+        self._tight = self.allowance.tight = pace.tight
+        self._for_loss = pace.for_loss
 
     @property
     def _has_evictions_to_send(self) -> bool:

@@ -14,11 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evictd_core.division import Counts
+from evictd_core.tables import most_given_up
 
 _DEEPEST = 3
 """A table gives up at most a third of its rows, and what is over its part, for one step's new IDs."""
-_MARGIN = 16
-"""An eviction reads every row, so it makes up to a sixteenth more room than one step needs."""
+MARGIN, TIGHT_MARGIN = 16, 40
+"""An eviction reads every row, so it makes room for up to one in so many, even if one step needs less."""
 
 
 class Tables(NamedTuple):
@@ -38,28 +39,28 @@ class Tables(NamedTuple):
 
 def affordable(ids: Counts, expected: Counts) -> Counts:
     """The new IDs of a step that a table can make room for out of its own rows."""
-    return np.minimum(expected, ids // _DEEPEST + 1)
+    return np.minimum(expected, most_given_up(ids))
 
 
 def repayable(ids: Counts, expected: Counts) -> Counts:
     """The rows that a table can give up at the end of a step beyond those that make room for its next."""
-    spare: Counts = np.maximum(0, ids // _DEEPEST + 1 - expected)
+    spare: Counts = np.maximum(0, most_given_up(ids) - expected)
     return spare
 
 
-def rows_to_drop(tables: Tables, room: float) -> Counts:
+def rows_to_drop(tables: Tables, room: float, margin: int) -> Counts:
     """The rows that each table gives up, so that the next step's new IDs find room."""
     if room >= tables.new_row_size @ tables.expected:
         return np.zeros(len(tables.ids), np.int64)
     ids, parts, expected, asking = tables.ids, tables.parts, tables.expected, tables.asking & tables.evictable
     own = np.maximum(tables.credit, affordable(ids, expected) * tables.evictable)
     over = np.maximum(0, ids - parts) * tables.evictable
-    deepest = np.minimum(np.maximum(expected, ids // _MARGIN), -((over - ids) // _DEEPEST))
+    deepest = np.minimum(np.maximum(expected, ids // margin), -((over - ids) // _DEEPEST))
     payable = np.minimum(tables.unpaid, over + deepest) * asking
-    comfortable = min(tables.row_size @ ids / _MARGIN, tables.new_row_size @ (tables.unpaid * tables.asking))
+    comfortable = min(tables.row_size @ ids / margin, tables.new_row_size @ (tables.unpaid * tables.asking))
     dropped = np.zeros_like(ids)
     for wanted, most in (
-        (np.minimum(expected, np.maximum(ids // _DEEPEST + 1, parts - ids)), over),
+        (np.minimum(expected, np.maximum(most_given_up(ids), parts - ids)), over),
         # Tables that their new IDs would take over their parts.
         (own, np.minimum(payable, ids + own - parts)),
         # Any that ask. The credit of an idle table is no room for them.

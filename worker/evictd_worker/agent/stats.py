@@ -15,7 +15,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from evictd_core.spill import DiskStats
-from evictd_core.summaries import MAX_BANDS, MAX_EVENTS, MissCurve, are_sound_scores, is_sound_curve
+from evictd_core.summaries import (
+    MAX_BANDS,
+    MAX_EVENTS,
+    MissCurve,
+    are_sound_scores,
+    is_sound_cost,
+    is_sound_curve,
+)
 from evictd_core.tables import AGE_BOUNDS, TableStats
 from evictd_core.units import LARGEST
 from evictd_proto.v1 import coordinator_pb2 as pb
@@ -219,7 +226,7 @@ def _curve(curve: MissCurve, bands: int) -> pb.MissCurve:
             _encoded("rows", curve.rows[:bands]) + _encoded("hits", curve.hits[:bands])
         )
         message.steps = curve.steps
-        return message
+        return _with_cost(message, curve)
     if len(curve.rows) != len(curve.hits):
         raise ValueError("rows and hits must be equally many")
     rows, hits = curve.rows[:bands], curve.hits[:bands]
@@ -229,6 +236,15 @@ def _curve(curve: MissCurve, bands: int) -> pb.MissCurve:
         raise ValueError("rows and hits must be 0 or more, and sum to at most 2^52")
     if not message.steps and (any(rows) or any(hits)):
         raise ValueError("a curve of no steps must be empty")
+    return _with_cost(message, curve)
+
+
+def _with_cost(message: pb.MissCurve, curve: MissCurve) -> pb.MissCurve:
+    if cost := getattr(curve, "cost", None):
+        if not is_sound_cost(*cost):
+            raise ValueError("the sums of its cost must be finite")
+        own = message.cost
+        own.samples, own.first_order, own.second_order = cost
     return message
 
 

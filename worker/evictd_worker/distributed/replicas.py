@@ -236,6 +236,9 @@ class ReplicatedTBE(CopiedTBE):
         limit = super()._limit(terms)
         return limit and limit * max(1, len(self._copy_ranks))  # They are yet to be averaged.
 
+    def _ranks_averaged(self) -> int:
+        return max(1, len(self._copy_ranks))
+
     def _update(self, arrivals: Sequence[Arrival]) -> None:
         if len(self._copy_ranks) < 2:
             super()._update(arrivals)
@@ -324,7 +327,7 @@ class ReplicatedTBE(CopiedTBE):
                 torch._foreach_mul_(each.gradients, each.factor)
             places = lookup.request.all_gradients(each.gradients, each.arrived)
             forwards.append(BagGradients(lookup.bags, lookup.batch, places))
-        self._keep_waiting(forwards, Terms(lr=0.0, loss_scale=1.0, kept=1.0))
+        self._keep_waiting(forwards, Terms(lr=0.0, loss_scale=1.0, kept=1.0), are_as_they_came=False)
 
     def _step(self, factor: float) -> None:
         if len(self._copy_ranks) < 2:

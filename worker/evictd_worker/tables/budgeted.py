@@ -6,13 +6,13 @@ from itertools import compress, repeat
 import numpy as np
 
 from evictd_core.spill import DiskStats
-from evictd_core.summaries import MissCurve
+from evictd_core.summaries import MissCost, MissCurve
 from evictd_core.tables import TableSpec, TableStats
 from evictd_core.units import LARGEST
 from evictd_worker.shortcuts import SoundCurve, SoundTotals
-from evictd_worker.stores import Gate
+from evictd_worker.stores import Gate, Steering
 from evictd_worker.tables.config import check_integer
-from evictd_worker.tables.native.jit import Ints
+from evictd_worker.tables.native.jit import Floats, Ints
 from evictd_worker.tables.native.memory import trim_heap
 from evictd_worker.tables.native.parts import Parts, sizes_of
 from evictd_worker.tables.spill.agents_view import SpilledTables
@@ -39,23 +39,29 @@ class Budgeted(Trainable):
         return dict(zip(self._tables, self._life.totals.stats(), strict=True))
 
     def miss_curves(self) -> dict[str, MissCurve]:
-        with self._access():
-            tables, steps, bands = self._life.tracker.take_curves()
-        curves = instances(MissCurve, steps.tolist(), bands[:, 0].tolist(), bands[:, 1].tolist())
+        tables, steps, bands, costs = self._take_estimates()
+        curves = instances(MissCurve, steps.tolist(), bands[:, 0].tolist(), bands[:, 1].tolist(), costs)
         return dict(zip(self._life.names[tables].tolist(), curves, strict=True))
 
     def _sound_totals(self) -> dict[str, SoundTotals]:
         return dict(zip(self._tables, self._life.totals.in_rows(), strict=True))
 
     def _sound_curves(self) -> dict[str, MissCurve]:
-        with self._access():
-            tables, steps, bands = self._life.tracker.take_curves()
+        tables, steps, bands, costs = self._take_estimates()
         sound = bands.min(initial=0) >= 0 and bands.sum() <= LARGEST / 2  # If not, the agent checks each.
-        curves = instances(SoundCurve if sound else MissCurve, steps.tolist(), bands[:, 0], bands[:, 1])
+        curves = instances(
+            SoundCurve if sound else MissCurve, steps.tolist(), bands[:, 0], bands[:, 1], costs
+        )
         return dict(zip(self._life.names[tables].tolist(), curves, strict=True))
 
+    def _take_estimates(self) -> tuple[Ints, Ints, Floats, list[MissCost | None]]:
+        with self._access():
+            tables, steps, bands = self._life.tracker.take_curves()
+            sums = self._life.miss_costs.take(tables).tolist()
+        return tables, steps, bands, [MissCost(*own) if own[0] else None for own in sums]
+
     def stop_tracking(self) -> None:
-        """Estimate no more miss curves. They serve only adaptive shares and advice."""
+        """Estimate no more miss curves or costs. They serve only adaptive shares and advice."""
         self._life.tracking = False
 
     def score_quantiles(self) -> dict[str, list[float]]:
@@ -77,6 +83,18 @@ class Budgeted(Trainable):
 
     def set_gate(self, gate: Gate | None) -> None:
         self._gate = gate
+
+    def steer(self, steering: Steering) -> None:
+        with self._access():
+            self._life.swaps.tables[:] = [name in steering.swapping for name in self._tables]
+            self._life.policies.blend_for_loss(np.array([name in steering.for_loss for name in self._tables]))
+
+    def take_swapped(self) -> dict[str, int]:
+        freed = self._life.swaps.freed
+        tables = freed.nonzero()[0]
+        swapped = dict(zip(self._life.names[tables].tolist(), freed[tables].tolist(), strict=True))
+        freed[tables] = 0
+        return swapped
 
     def evict(self, keep: Mapping[str, int]) -> dict[str, int]:
         """Trim each named table to that many rows, and return how many each lost.

@@ -27,8 +27,13 @@ def is_called_from(*functions: str) -> bool:
 
 def is_stepped_by_a_scaler() -> bool:
     """One that is switched off, or whose scale is 1, changes no gradient."""
+    return scale_of_the_step() != 1
+
+
+def scale_of_the_step() -> float:
+    """That of the `GradScaler` which is stepping an optimizer, or 1."""
     steps = (frame for frame in _frames(sys._getframe(1)) if frame.f_code.co_qualname == "GradScaler.step")
-    return any(frame.f_locals["self"].get_scale() != 1 for frame in steps)
+    return next((frame.f_locals["self"].get_scale() for frame in steps), 1.0)
 
 
 def sets_flags(lister: FrameType) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from evictd_core.spill import BUFFER_ROW_BYTES, FIXED_BYTES, INDEX_ROW_BYTES
 from evictd_core.tables import TableSpec
+from evictd_worker.tables import estimate_bytes
 from evictd_worker.tables.blocks import SumOverBlocks, sum_parts
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.eviction import selection
@@ -19,9 +20,11 @@ from evictd_worker.tables.eviction.expiry import Expiry
 from evictd_worker.tables.eviction.ghosts import Ghosts
 from evictd_worker.tables.eviction.pins import Pins
 from evictd_worker.tables.eviction.policies import Policies
+from evictd_worker.tables.eviction.swaps import Swaps
 from evictd_worker.tables.eviction.victims import Victims
 from evictd_worker.tables.gradients import sums
 from evictd_worker.tables.gradients.in_flight import InFlight
+from evictd_worker.tables.gradients.miss_costs import MissCosts
 from evictd_worker.tables.gradients.waiting import Waiting
 from evictd_worker.tables.lookup.admission import Admission
 from evictd_worker.tables.lookup.distinct import SPILLED, Batch, Distinct, Misses, misses
@@ -65,9 +68,12 @@ class Lifecycle:
             [each.admit_after == each.admit_probability == 1 for each in tables], np.bool_
         )
         self._victims = Victims(store, self.policies, self._pins, self.names, self._has_blocks)
+        self.miss_costs, self.swaps = MissCosts(store, self.dims, self.means), Swaps(len(tables))
         self.waiting = Waiting(self.dims, self._in_flight.add)
-        self.row_bytes = store.row_bytes + Ghosts.ROW_BYTES + Tracker.ROW_BYTES
-        self.fixed_bytes = self.admission.nbytes + self._pins.nbytes + Tracker.FIXED_BYTES
+        self.row_bytes = store.row_bytes + estimate_bytes.ROW_BYTES
+        self.fixed_bytes = (
+            self.admission.nbytes + self._pins.nbytes + store.fixed_bytes + estimate_bytes.FIXED_BYTES
+        )
 
         tier = spill and SpillTier(spill, store)
         self.spill = tier if tier and tier.spills.any() else None
@@ -110,6 +116,8 @@ class Lifecycle:
             passed = self.admission.judge(new.parts, new.ids, new.counts, self.steps)
             new = new.where(passed | self._pins.among(new.parts, new.ids))
         if (allowed := self.find_room(new.parts, ask_gate, restored)) is not None:
+            if self.swaps.tables.any():
+                allowed = allowed + self._swap_out(new.parts, allowed, batch)
             new = new.where(self.ration(new.parts, new.ids, new.counts, allowed))
         if len(new.ids):
             self._admit(batch, new)
@@ -195,6 +203,15 @@ class Lifecycle:
         gained: Ints = self.store.counts - before
         return gained
 
+    def _swap_out(self, new: Parts, allowed: Ints, batch: Batch) -> Ints:
+        """Evict a row for each new ID that the gate had no room for. Returns how many each part lost."""
+        tables, counts = new["table"], self.store.counts[new["table"]]
+        spare = counts - self._pins.counts[tables] - (sizes_of(batch.found.parts) - sizes_of(new))
+        wanted = self.swaps.wanted(tables, sizes_of(new) - allowed, counts, spare)
+        freed = self.evict(tables, counts - wanted, None, batch) if wanted.any() else wanted
+        self.swaps.freed[tables] += freed
+        return freed
+
     def _admit(self, batch: Batch, new: Misses) -> None:
         self.ghosts.fit(new.parts, self.store.counts[new.parts["table"]], +1)
         rows, remembered = self.store.add(new.parts, new.ids), np.empty(len(new.ids), np.float32)
@@ -230,6 +247,10 @@ class Lifecycle:
     ) -> None:
         """Apply the gradients of one backward pass, multiplied by `factor`."""
         self._apply(self._by_row(forwards, factor), settings, sum_over_blocks)
+
+    def note_costs(self, forwards: Sequence[sums.BagGradients], factor: float | None) -> None:
+        if self.tracking and factor:
+            self.miss_costs.note(forwards, factor)
 
     def count_non_finite(self, forwards: Sequence[sums.BagGradients]) -> None:
         """For a pass that is dropped whole."""

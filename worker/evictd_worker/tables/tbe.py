@@ -107,9 +107,10 @@ class DynamicTBE(Budgeted):
     def _reseed(self, seed: int) -> None:
         """Another seed empties the tables."""
         if seed != self._seed:
-            gate, self._seed = self._gate, seed
+            gate, before, self._seed = self._gate, self._life, seed
             self._start_empty()
-            self._gate = gate
+            self._gate, self._life.swaps = gate, before.swaps
+            self._life.policies.formulas[:] = before.policies.formulas
 
     def _access(self) -> AbstractContextManager[object]:
         return self._guard.hold(self._life.has_rows)

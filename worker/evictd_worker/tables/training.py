@@ -69,6 +69,10 @@ class Trainable(Freezable):
     _max_gradient: float | None = None
     _follows = _was_unscaled_by_hand = _has_checked = False
     _is_a_shard = _trains_alone = False
+    _gradient_divisor = 1
+    """What gradients are divided by before they arrive, as TorchRec's are by the number of ranks."""
+    _scale_seen: float | None = None
+    """The scale at the last step, of a scaler that this TBE was not given."""
     _ballot: Ballot | None = None
     _lone_overflow: _LoneOverflow | None = None
 
@@ -96,10 +100,10 @@ class Trainable(Freezable):
         """FSDP's mixed precision casts parameters, and no modules."""
         return self._stand_in.dtype if self._shows_stand_in else self._output_dtype
 
-    def _act_as_a_static_shard(self, ballot: Ballot | None) -> None:
+    def _act_as_a_static_shard(self, ballot: Ballot | None, gradient_divisor: int) -> None:
         """TorchRec's own tables are out of reach of clipping too. A shard's norm would differ from rank to rank."""
         self._is_a_shard = self._watch.is_a_shard = True
-        self._ballot = ballot
+        self._ballot, self._gradient_divisor = ballot, gradient_divisor
         self._parameters.pop(STAND_IN, None)
 
     def _vote_in_every_pass(self, ballot: Ballot | None) -> None:
@@ -230,6 +234,7 @@ class Trainable(Freezable):
             if overflowed:
                 self._life.count_non_finite(forwards)
             else:
+                self._life.note_costs(forwards, self._to_own_loss(terms))
                 settings = self.optimizer.hyperparameters(self._method, terms.lr)
                 self._life.update(forwards, 1 / terms.loss_scale, settings, self.sum_over_blocks)
             self._life.repay(self.sum_over_blocks)
@@ -238,17 +243,33 @@ class Trainable(Freezable):
         else:
             self._watch.note_pass(scaled=self.grad_scaler is not None)
 
-    def _keep_waiting(self, forwards: Sequence[BagGradients], terms: Terms, overflowed: bool = False) -> None:
+    def _keep_waiting(
+        self,
+        forwards: Sequence[BagGradients],
+        terms: Terms,
+        overflowed: bool = False,
+        *,
+        are_as_they_came: bool = True,
+    ) -> None:
         if terms.kept == 0 and self._gauge.was_finite:
             self._watch.note_drop()
         with self._access():
             self._life.rescale_waiting(terms.kept)
+            self._life.note_costs(forwards, self._to_own_loss(terms) if are_as_they_came else None)
             self._life.keep_waiting(forwards, self._unscaling_now(terms))
             if overflowed:
                 self._life.rescale_waiting(torch.nan)
             self._show_gradient(self._life.waiting.norm() if self._shows_stand_in else 1.0)
             self._life.repay(self.sum_over_blocks)
         self._watch.note_pass()
+
+    def _to_own_loss(self, terms: Terms) -> float | None:
+        """What turns gradients into those of this rank's unscaled loss, so that all TBEs' compare. None until known."""
+        scale = self._scale_seen if self._shows_stand_in and self.grad_scaler is None else terms.loss_scale
+        return scale and self._ranks_averaged() / scale
+
+    def _ranks_averaged(self) -> int:
+        return self._gradient_divisor
 
     def _unscaling_now(self, terms: Terms) -> float:
         """A `GradScaler` unscales what it can see, later."""
@@ -320,6 +341,8 @@ class Trainable(Freezable):
 
     def _take_step(self, terms: Terms) -> None:
         self._life.waiting.step_is_open, self.optimizer._opt_called = False, True
+        if self._shows_stand_in and self.grad_scaler is None:
+            vars(self)["_scale_seen"] = callers.scale_of_the_step()  # Setting a module's attribute is slow.
         is_told = self._follows or self.grad_scaler is not None or hasattr(self.optimizer, "found_inf")
         self._watch.note_step(as_they_were=terms.kept == 1 and not is_told)
         with self._access():

@@ -37,6 +37,7 @@ from evictd_worker.torchrec.upstream import (
     ShardedEmbeddingCollection,
     ShardingType,
     configs,
+    get_gradient_division,
     maybe_td_to_kjt,
 )
 
@@ -150,7 +151,7 @@ class DynamicCollection:
             tbe = ColumnBlockTBE(self._tbe_name, tables, **options)
         else:
             tbe = DynamicTBE(self._tbe_name, tables, **options)
-        tbe._act_as_a_static_shard(self._ballot)
+        tbe._act_as_a_static_shard(self._ballot, self._env.world_size if get_gradient_division() else 1)
         self._tbes.append(tbe)
         row_split = (placement.shard, placement.shards) if kind in ROW_SPLITS else None
         scored = (name for name, table in by_name.items() if table.policy == "score")

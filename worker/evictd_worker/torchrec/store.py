@@ -10,7 +10,7 @@ from evictd_core.errors import InputError
 from evictd_core.summaries import MissCurve
 from evictd_core.tables import TableSpec, TableStats
 from evictd_worker.row_shards import row_shard
-from evictd_worker.stores import DiskTier, Gate
+from evictd_worker.stores import DiskTier, Gate, Steering
 from evictd_worker.tables import DynamicTBE
 from evictd_worker.tables.saving.columns import columns_of
 from evictd_worker.tables.saving.matching import Mismatches
@@ -113,6 +113,13 @@ class CollectionStore(torch.nn.Module):
     def set_gate(self, gate: Gate | None) -> None:
         for tbe in self._tbes:
             tbe.set_gate(gate)
+
+    def steer(self, steering: Steering) -> None:
+        for tbe in self._tbes:
+            tbe.steer(steering)
+
+    def take_swapped(self) -> dict[str, int]:
+        return dict(chain.from_iterable(tbe.take_swapped().items() for tbe in self._tbes))
 
     def evict(self, keep: Mapping[str, int]) -> None:
         for unknown in keep.keys() - self._by_table.keys():

@@ -32,6 +32,7 @@ import torchrec  # noqa: E402, F401  Its own failures, such as a missing FBGEMM,
 
 try:
     from torchrec.distributed.comm import get_local_size
+    from torchrec.distributed.comm_ops import get_gradient_division
     from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEmbeddingCollection
     from torchrec.distributed.embedding_kernel import BaseEmbedding
     from torchrec.distributed.embedding_lookup import GroupedEmbeddingsLookup, GroupedPooledEmbeddingsLookup
@@ -67,7 +68,7 @@ __all__ = [
     "FusedKJTListSplitsAwaitable", "FusedOptimizer", "FusedOptimizerModule", "GroupedEmbeddingsLookup",
     "GroupedPooledEmbeddingsLookup", "JaggedTensor", "KJTListSplitsAwaitable", "KeyedTensor", "ShardMetadata",
     "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection", "ShardingEnv2D", "ShardingType", "configs",
-    "get_local_size", "maybe_td_to_kjt", "optimizer_type_to_emb_opt_type", "placement",
+    "get_gradient_division", "get_local_size", "maybe_td_to_kjt", "optimizer_type_to_emb_opt_type", "placement",
 ]  # fmt: skip
 
 _OF_COLLECTIONS = (

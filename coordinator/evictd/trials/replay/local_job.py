@@ -22,7 +22,7 @@ class LocalJob:
     def __init__(self, tbes: Sequence[Store], config: Config) -> None:
         self.stores = Stores(tbes)
         self.declaration = Declaration(tbes=self.stores.tbes, incarnation="replay", job=config.job or "")
-        self._worker = WorkerMachine(self.declaration, self.stores.counts())
+        self._worker = WorkerMachine(self.declaration, self.stores.counts(), steerable=self.stores.steerable)
         self._job = InMemoryJob(config)
         self._worker.take_stats(self.stores.measures(), self._job.now)
         self._job.attach(self._worker)

@@ -1,25 +1,21 @@
 """Each table's memory of the IDs that it evicted lately, and of the scores that they had.
 
-A ghost is 48 bits of an ID's hash and the top 16 bits of its score. Each bucket is a queue of four, newest
-first. There is about one ghost for each live row.
+Each bucket is a queue of four ghosts, newest first. A *whole* ghost, which is what checkpoints hold, is 47 bits of
+an ID's hash, a set bit, and the top 16 bits of its score. In memory it takes half of that: its bucket implies the top
+of the hash, so it keeps the next 27 bits, and a score of up to 31.
 """
 
 import numpy as np
 
+from evictd_worker.tables.estimate_bytes import GHOST_FIXED_BYTES, ghost_bytes
 from evictd_worker.tables.native import memory, threads
 from evictd_worker.tables.native.jit import Array, Flags, Floats, Ints, Scalar, inline, kernel
-from evictd_worker.tables.native.memory import (
-    Regions,
-    hash_bytes,
-    hash_suits,
-    populate,
-    reserve,
-    resize,
-)
+from evictd_worker.tables.native.memory import Regions, populate, reserve, resize
 from evictd_worker.tables.native.parts import Parts, one_part
 from evictd_worker.tables.native.primitives import (
     AHEAD,
     address,
+    bit_length,
     bits_float,
     choose,
     elements,
@@ -33,18 +29,22 @@ from evictd_worker.tables.native.primitives import (
 )
 
 WAYS = 4
-_BUCKET_BYTES = 8 * WAYS
+_BUCKET_BYTES = 4 * WAYS
 _SCORE = 0xFFFF
 _PRESENT = 1 << 16
+_HASH = ~(_PRESENT | _SCORE)
+_SHORT_SCORE = 31
+_UNCOMPARED_BITS = 9
+"""The score, and four bits of hash. Each doubling of the buckets uses one up, so a ghost outlasts four."""
+_NEW_SIZE, _LEAST_SIZE = 0.9, 0.68
+"""Of the bytes that the rows pay for."""
 _MOST_RADIX_BITS = 11
 _ALL_FIT = -1
 
 
 class Ghosts:
-    ROW_BYTES = memory.HASH_ROW_BYTES
-
     def __init__(self, tables: int) -> None:
-        self._regions = memory.new_regions(self, np.full(tables, memory.LEAST_HASH_BYTES))
+        self._regions = memory.new_regions(self, np.full(tables, GHOST_FIXED_BYTES))
         self._used = np.zeros(tables, np.bool_)
 
     def remember(self, parts: Parts, ids: Ints, scores: Floats) -> None:
@@ -58,7 +58,10 @@ class Ghosts:
         threads.share(_recall, parts, *arguments, work=len(ids) * threads.ID_WORK // 2, whole=True)
 
     def fit(self, parts: Parts, counts: Ints, sign: int) -> None:
-        """Take the sizes that suit tables of `counts` rows, once they have gained (1) or lost (−1) these parts."""
+        """Take the sizes that suit tables of `counts` rows, once they have gained (1) or lost (−1) these parts.
+
+        With 0 none shrinks, so that a checkpoint with more ghosts than its rows pay for loads whole.
+        """
         arguments = parts, self._regions, self._used, counts, sign
         room = _room_to_fit(*arguments)
         if room != _ALL_FIT and not _fit(*arguments, np.empty(room, np.int64)):
@@ -67,35 +70,74 @@ class Ghosts:
     def fit_one(self, table: int, rows: int) -> None:
         self.fit(one_part(table, 1), np.array([rows]), 0)
 
-    def view(self, table: int) -> Ints:
-        """A table's ghosts, to read or write. It dangles once the table changes."""
-        return memory.view(self._regions[table], np.int64)
+    def room(self, table: int) -> int:
+        """How many ghosts a table has places for."""
+        return int(self._regions["size"][table]) // 4
+
+    def read(self, table: int, places: slice) -> Ints:
+        """Whole ghosts, with 0 for an empty place."""
+        first, stop, _ = places.indices(self.room(table))
+        _convert(self._regions, table, first, whole := np.empty(stop - first, np.int64), False)
+        return whole
+
+    def write(self, table: int, first: int, whole: Ints) -> None:
+        _convert(
+            self._regions, table, first, np.array(whole[: max(0, self.room(table) - first)], np.int64), True
+        )
 
     def reset(self, table: int, room: int = 0) -> None:
-        """Forget a table's ghosts. `room` is the number that are about to be written to its view."""
-        memory.set_sizes(self._regions[table : table + 1], np.array([8 * room or memory.LEAST_HASH_BYTES]))
-        self.view(table)[:] = 0
+        """Forget a table's ghosts. `room` is the number that are about to be written."""
+        size = max(4 * room & -_BUCKET_BYTES, GHOST_FIXED_BYTES)
+        memory.set_sizes(self._regions[table : table + 1], np.array([size]))
+        memory.view(self._regions[table], np.uint8)[:] = 0
         self._used[table] = room > 0
 
     def state(self, table: int) -> Array:
-        return self.view(table).reshape(-1, WAYS).copy()
+        return self.read(table, slice(None)).reshape(-1, WAYS)
 
     def restore(self, table: int, state: Array | None) -> None:
         self.reset(table, 0 if state is None else state.size)
         if state is not None:
-            self.view(table)[:] = state.reshape(-1)
+            self.write(table, 0, state.reshape(-1))
 
 
 @inline
-def _bucket(first: Scalar, buckets: Scalar, ghost: Scalar) -> Scalar:
-    return first + _BUCKET_BYTES * spread(ghost, buckets)
+def _shape_of(region: Scalar) -> Scalar:
+    """The first bucket's address, the buckets, and how many bits of a hash they imply."""
+    buckets = region.size // _BUCKET_BYTES
+    return region.address, buckets, bit_length(buckets) - 1
 
 
 @inline
-def _push(bucket: Scalar, ghost: Scalar) -> None:
-    queue, carried = pointer(bucket, np.int64), ghost
+def _bucket(shape: Scalar, hashed: Scalar) -> Scalar:
+    return shape[0] + _BUCKET_BYTES * spread(hashed, shape[1])
+
+
+@inline
+def _short_hash(shape: Scalar, hashed: Scalar) -> Scalar:
+    return (hashed & _HASH) << shape[2] >> 32 & 0xFFFFFFFF & ~_SHORT_SCORE
+
+
+@inline
+def _shorten(shape: Scalar, whole: Scalar) -> Scalar:
+    score = bits_float((whole & _SCORE) << 16)  # At least 1, since 0 is a gap.
+    return _short_hash(shape, whole) | np.int64(min(score, np.float32(_SHORT_SCORE)) if score > 1 else 1)
+
+
+@inline
+def _make_whole(shape: Scalar, place: Scalar, short: Scalar) -> Scalar:
+    """The first hash at or after the start of its bucket that has these bits."""
+    start = np.uint64((((place // WAYS) << 32) + shape[1] - 1) // shape[1] << 32)
+    bits = np.uint64((short & ~_SHORT_SCORE) << 32) >> np.uint64(shape[2])
+    hashed = np.int64(start + (bits - start & ~np.uint64(0) >> np.uint64(shape[2])))
+    return hashed & _HASH | _PRESENT | float_bits(np.float32(short & _SHORT_SCORE)) >> 16
+
+
+@inline
+def _push(shape: Scalar, whole: Scalar) -> None:
+    queue, carried = pointer(_bucket(shape, whole), np.uint32), _shorten(shape, whole)
     for way in range(WAYS):  # Shift the queue as far as its first gap.
-        present = queue[way]
+        present = np.int64(queue[way])
         queue[way] = choose(carried == 0, present, carried)
         carried = choose(carried == 0, 0, present)
 
@@ -133,45 +175,56 @@ def _remember(
 ) -> None:
     for part in parts:
         start, count = part.start, part.stop - part.start
-        first, buckets = regions[part.table].address, regions[part.table].size // _BUCKET_BYTES
+        shape = _shape_of(regions[part.table])
         ghosts, spare = pointer(address(room, 2 * start), np.int64), address(room, 2 * start + count)
         for i in range(count):
             score = float_bits(elements(scores)[start + i]) >> 16
-            ghosts[i] = mix64(elements(ids)[start + i]) & ~_SCORE | _PRESENT | score
+            ghosts[i] = mix64(elements(ids)[start + i]) & _HASH | _PRESENT | score
         # Copies of a table must agree, whatever the order of their rows.
         _sort(ghosts, pointer(spare, np.int64), count, address(scratch, 0))
         for i in range(count):
-            prefetch(_bucket(first, buckets, later(ghosts, i + AHEAD, count)))
-            _push(_bucket(first, buckets, ghosts[i]), ghosts[i])
+            prefetch(_bucket(shape, later(ghosts, i + AHEAD, count)))
+            _push(shape, ghosts[i])
         used[part.table] |= count > 0
 
 
 @kernel
 def _recall(parts: Parts, regions: Regions, used: Flags, ids: Ints, scores: Floats, returns: Ints) -> None:
     for part in parts:
-        first, buckets = regions[part.table].address, regions[part.table].size // _BUCKET_BYTES
         zero_bytes(address(scores, part.start), 4 * (part.stop - part.start))
         if not used[part.table]:
             continue
+        shape = _shape_of(regions[part.table])
         for i in range(part.start, min(part.start + AHEAD, part.stop)):  # In a small part, that is most.
-            prefetch(_bucket(first, buckets, mix64(elements(ids)[i])))
+            prefetch(_bucket(shape, mix64(elements(ids)[i])))
         for i in range(part.start, part.stop):
-            prefetch(_bucket(first, buckets, mix64(later(elements(ids), i + AHEAD, part.stop))))
-            wanted = mix64(elements(ids)[i]) | _PRESENT | _SCORE
-            queue = pointer(_bucket(first, buckets, wanted), np.int64)
+            prefetch(_bucket(shape, mix64(later(elements(ids), i + AHEAD, part.stop))))
+            hashed = mix64(elements(ids)[i])
+            queue, wanted = pointer(_bucket(shape, hashed), np.uint32), _short_hash(shape, hashed)
             for way in range(WAYS):
-                if queue[way] | _SCORE == wanted:
-                    scores[i] = bits_float((queue[way] & _SCORE) << 16)
+                if (queue[way] ^ wanted) >> _UNCOMPARED_BITS == 0 and queue[way]:
+                    scores[i] = queue[way] & _SHORT_SCORE
                     queue[way] = 0
                     returns[part.table] += 1
+
+
+@kernel
+def _convert(regions: Regions, table: int, first: int, whole: Ints, writing: bool) -> None:
+    shape, short = _shape_of(regions[table]), pointer(regions[table].address, np.uint32)
+    for i in range(len(whole)):
+        if writing:
+            short[first + i] = _shorten(shape, whole[i]) if whole[i] else 0
+        else:
+            whole[i] = _make_whole(shape, first + i, np.int64(short[first + i])) if short[first + i] else 0
 
 
 @inline
 def _new_size(part: Scalar, region: Scalar, counts: Ints, sign: int) -> Scalar:
     """0 if the present one suits."""
-    rows = counts[part.number] + sign * (part.stop - part.start)
-    suits = part.start == part.stop or hash_suits(region.size, rows)
-    return 0 if suits else hash_bytes(rows, np.int64(_BUCKET_BYTES))
+    paid = ghost_bytes(counts[part.number] + sign * (part.stop - part.start))
+    is_too_large = sign != 0 and region.size > paid + GHOST_FIXED_BYTES
+    suits = part.start == part.stop or not (is_too_large or region.size < _LEAST_SIZE * paid)
+    return 0 if suits else np.int64(_NEW_SIZE * paid) + GHOST_FIXED_BYTES & -_BUCKET_BYTES
 
 
 @kernel
@@ -180,7 +233,7 @@ def _room_to_fit(parts: Parts, regions: Regions, used: Flags, counts: Ints, sign
     room = _ALL_FIT
     for part in parts:
         if _new_size(part, regions[part.table], counts, sign):
-            room = max(room, used[part.table] * regions[part.table].size // 8)
+            room = max(room, used[part.table] * regions[part.table].size // 4)
     return room
 
 
@@ -195,15 +248,16 @@ def _fit(parts: Parts, regions: Regions, used: Flags, counts: Ints, sign: int, r
             continue
         if not reserve(region, size):
             return False
-        old, count = pointer(region.address, np.int64), 0
+        old, shape, count = pointer(region.address, np.uint32), _shape_of(region), 0
         for way in range(WAYS - 1 if used[part.table] else -1, -1, -1):  # The oldest go in first.
-            for i in range(way, old_size // 8, WAYS):
-                ghosts[count] = old[i]
+            for i in range(way, old_size // 4, WAYS):
+                ghosts[count] = _make_whole(shape, i, np.int64(old[i]))
                 count += old[i] != 0
         resize(region, size)
         populate(region, old_size, size)
         # The pages are paid for. Take them now, and not when memory is short.
         zero_bytes(region.address, size)
+        shape = _shape_of(region)
         for i in range(count):
-            _push(_bucket(region.address, size // _BUCKET_BYTES, ghosts[i]), ghosts[i])
+            _push(shape, ghosts[i])
     return True

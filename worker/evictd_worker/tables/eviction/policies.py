@@ -27,10 +27,11 @@ from evictd_worker.tables.storage import (
 )
 
 # "blend" is sqrt(1 + lookups) / age. The cap lets a former favourite outlive a one-off only fourfold.
-MOST_LOOKUPS = np.float32(32)
+# For the loss it has no root and a higher cap: a row that was trained more often is also worth more when it is hit.
+MOST_LOOKUPS, _MOST_LOOKUPS_FOR_LOSS = np.float32(32), np.float32(128)
 GRACE_STEPS = np.float32(8)
 
-BLEND, BY_AGE, BY_LOOKUPS, BY_SCORE, BY_NORM = range(5)
+BLEND, BLEND_FOR_LOSS, BY_AGE, BY_LOOKUPS, BY_SCORE, BY_NORM = range(6)
 _FORMULAS = {
     "blend": BLEND,
     "lru": BY_AGE,
@@ -49,6 +50,11 @@ class Policies:
     def __init__(self, tables: Sequence[Table], store: RowStore, steps: Ints) -> None:
         self.formulas = np.array([_FORMULAS[table.policy] for table in tables], np.int64)
         self._store, self._tables = store, (store.handles, self.formulas, steps)
+
+    def blend_for_loss(self, tables: Flags) -> None:
+        """In these tables, and from now on in no others."""
+        blends = self.formulas <= BLEND_FOR_LOSS
+        self.formulas[blends] = np.where(tables, BLEND_FOR_LOSS, BLEND)[blends]
 
     def note_lookups(self, parts: Parts, rows: Ints, counts: Ints) -> None:
         threads.share(_touch, parts, *self._tables, rows, counts, work=len(rows) * 2, scratch=2 * _BLOCK)
@@ -94,6 +100,19 @@ class Policies:
 
 
 @inline
+def is_blend(formula: Scalar) -> Scalar:
+    return formula <= BLEND_FOR_LOSS
+
+
+@inline
+def merit(formula: Scalar, lookups: Scalar) -> Scalar:
+    """What a blend divides by a row's age."""
+    if formula == BLEND_FOR_LOSS:
+        return np.float32(1) + min(lookups, _MOST_LOOKUPS_FOR_LOSS)
+    return np.sqrt(np.float32(1) + min(lookups, MOST_LOOKUPS))
+
+
+@inline
 def _worth_of(records: Scalar, row: Scalar, formula: Scalar, step: Scalar) -> Scalar:
     return _by_formula(formula, age_of(records, row, step), score_of(records, row))
 
@@ -101,8 +120,8 @@ def _worth_of(records: Scalar, row: Scalar, formula: Scalar, step: Scalar) -> Sc
 @inline
 def _by_formula(formula: Scalar, steps: Scalar, score: Scalar) -> Scalar:
     age = np.float32(np.int32(steps & 0x7FFFFFFF))
-    if formula == BLEND:
-        return np.sqrt(np.float32(1) + min(score, MOST_LOOKUPS)) / (age + GRACE_STEPS)
+    if is_blend(formula):
+        return merit(formula, score) / (age + GRACE_STEPS)
     return -age if formula == BY_AGE else score
 
 
@@ -144,7 +163,7 @@ def _start(
     for part in parts:
         records, formula, step = records_of(handles[part.table]), formulas[part.table], steps[part.table]
         for i in range(part.start, part.stop):
-            before = elements(remembered)[i] if formula == BLEND else np.float32(0)
+            before = elements(remembered)[i] if is_blend(formula) else np.float32(0)
             set_seen(records, elements(rows)[i], step)
             set_score(
                 records, elements(rows)[i], np.float32((formula != BY_SCORE) * elements(counts)[i]) + before

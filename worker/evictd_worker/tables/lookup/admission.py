@@ -55,6 +55,9 @@ class Admission:
         """A table's counters, to read or write."""
         return memory.view(self._sketches[table], np.uint8)
 
+    def write(self, table: int, first: int, counters: Array) -> None:
+        self.view(table)[first : first + len(counters)] = counters
+
     @property
     def sightings(self) -> Ints:
         """Each table's, since its counters were last halved."""

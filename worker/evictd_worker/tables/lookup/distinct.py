@@ -1,6 +1,6 @@
 """The distinct IDs of each table in a batch, and those among them that have no row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from evictd_worker.tables.storage import ABSENT
 
 SPILLED = ABSENT - 1
 """In a batch, the row of an ID that has gone to the disk since the forward. It is brought back before it is used."""
+_NONE = np.empty(0, np.int64)
 
 
 class Distinct(NamedTuple):
@@ -53,6 +54,8 @@ class Batch:
     """Kept true for as long as the batch lives. An ID that is evicted stays `ABSENT`, even if it returns."""
     has_spilled: bool = False
     """Whether some of the rows may be `SPILLED`."""
+    admitted: Ints = field(default_factory=lambda: _NONE)
+    """Where the IDs that this forward gave a row stand, in rising order."""
 
     def rows_of_lookups(self) -> Ints:
         rows = np.empty(len(self.found.positions), np.int64)
@@ -61,6 +64,7 @@ class Batch:
 
     def give_rows(self, new: "Misses", rows: Ints) -> None:
         _scatter(rows, new.places, self.rows)
+        self.admitted = new.places
 
 
 class Misses(NamedTuple):

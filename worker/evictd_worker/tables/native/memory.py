@@ -154,20 +154,3 @@ def _set_sizes(regions: Regions, sizes: Ints) -> bool:
             return False
         resize(regions[i], sizes[i])
     return True
-
-
-# A hash table's size follows its table's rows, at 7.5 to 12 bytes for each.
-
-HASH_ROW_BYTES = 12
-LEAST_HASH_BYTES = 4096
-
-
-@inline
-def hash_bytes(rows: Scalar, bucket_bytes: Scalar) -> Scalar:
-    """The size of a new hash table."""
-    return max(rows * 21 // 2, LEAST_HASH_BYTES) & -bucket_bytes
-
-
-@inline
-def hash_suits(size: Scalar, rows: Scalar) -> Scalar:
-    return 15 * rows <= 2 * size and size <= max(rows * HASH_ROW_BYTES, LEAST_HASH_BYTES)

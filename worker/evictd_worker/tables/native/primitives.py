@@ -73,29 +73,32 @@ def prefetch(_: Any, location: Any) -> Any:
     return types.void(types.int64), emit
 
 
+def _repeat(builder: Any, value: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), count)(None))
+
+
 def _load_and_repeat(builder: Any, location: Any, value: Any, count: int) -> tuple[Any, Any]:
     """Two vectors of `count` items: those at an address, and `value` again and again."""
-    vector = ir.VectorType(value.type, count)
-    loaded = builder.load(builder.inttoptr(location, vector.as_pointer()), align=1)
-    first = builder.insert_element(vector(None), value, ir.IntType(32)(0))
-    return loaded, builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), count)(None))
+    repeated = _repeat(builder, value, count)
+    return builder.load(builder.inttoptr(location, repeated.type.as_pointer()), align=1), repeated
 
 
 @_primitive
-def match_bytes(_: Any, location: Any, value: Any) -> Any:
-    """A bit for each of the 16 bytes at an address, set where the byte equals `value`."""
+def match_words(_: Any, location: Any, mask: Any, value: Any) -> Any:
+    """A bit for each of the 16 uint32 words at an address, set where the word's bits under `mask` equal `value`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        loaded, wanted = _load_and_repeat(builder, arguments[0], arguments[1], 16)
-        bits = builder.bitcast(builder.icmp_unsigned("==", loaded, wanted), ir.IntType(16))
-        return builder.zext(bits, ir.IntType(64))
+        loaded, masks = _load_and_repeat(builder, arguments[0], arguments[1], 16)
+        equal = builder.icmp_unsigned("==", builder.and_(loaded, masks), _repeat(builder, arguments[2], 16))
+        return builder.zext(builder.bitcast(equal, ir.IntType(16)), ir.IntType(64))
 
-    return types.int64(types.int64, types.uint8), emit
+    return types.int64(types.int64, types.uint32, types.uint32), emit
 
 
 @_primitive
 def match_tags(_: Any, location: Any, value: Any) -> Any:
-    """The same for `TAGS_AT_ONCE` uint16 values."""
+    """A bit for each of `TAGS_AT_ONCE` uint16 values at an address, set where it equals `value`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         loaded, wanted = _load_and_repeat(builder, arguments[0], arguments[1], TAGS_AT_ONCE)
@@ -216,6 +219,14 @@ def mix64(value: Scalar) -> Scalar:
 def spread(hashed: Scalar, count: Scalar) -> Scalar:
     """Map the top half of a hash evenly onto 0 to `count` − 1, keeping its order."""
     return np.int64((np.uint64(hashed) >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))
+
+
+@inline
+def bit_length(value: Scalar) -> Scalar:
+    bits = 0
+    while value >> bits:
+        bits += 1
+    return bits
 
 
 @inline

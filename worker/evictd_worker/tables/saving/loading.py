@@ -1,6 +1,7 @@
 """Replacing tables with those of a checkpoint or a state dict, with all that training keeps beside their rows."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -71,7 +72,7 @@ class TableLoad:
         """Give a cleared table its IDs, and return the tasks that do the rest."""
         (store, life, *_), number = self._contents, self._number
         filling = Filling(store, number, keeps_state=(keeps_state := not self.drops_optimizer_state))
-        memories, respilling = self._start_memories(), None
+        memories, written, respilling = self._start_memories(), Counter[str](), None
         if life and life.spill and life.spill.spills[number]:
             respilling = cache(partial(Respilling, life.spill, number, keeps_state=keeps_state))
         for own in self._fit.own_rows():
@@ -81,9 +82,9 @@ class TableLoad:
                 filling.add(own)
             else:
                 filling.add(own, self._scores(own), self._seen(own))
-            for key, rest in () if own.take.block else memories.items():
-                part = own.chunk.fields[key].numpy()
-                rest[: len(part)], memories[key] = part, rest[len(part) :]
+            for key, write in () if own.take.block else memories.items():
+                write(written[key], part := own.chunk.fields[key].numpy())
+                written[key] += len(part)
         if life:
             life.ghosts.fit_one(number, int(store.counts[number]))
         return filling.tasks()
@@ -98,8 +99,8 @@ class TableLoad:
             source = "came from the trainer" if label.scored_by_trainer else "counted lookups"
             yield f"the scores of table {table.name!r} {source}, and are kept under policy {table.policy!r}"
 
-    def _start_memories(self) -> dict[str, Array]:
-        """Set the table's clocks, and return the places for its ghosts and its sketch, if those are kept."""
+    def _start_memories(self) -> Mapping[str, Callable[[int, Array], None]]:
+        """Set the table's clocks, and return how to write its ghosts and its sketch, if those are kept."""
         life, number = self._contents.life, self._number
         if not life:
             return {}
@@ -110,10 +111,10 @@ class TableLoad:
         label, memories = self._fit.takes[0].piece.label, {}
         if label.ghosts:
             life.ghosts.reset(number, label.ghosts)
-            memories["ghosts"] = life.ghosts.view(number)
+            memories["ghosts"] = partial(life.ghosts.write, number)
         if label.seed in (None, self._contents.seed) and 0 < label.sketch == life.admission.nbytes[number]:
             life.admission.sightings[number] = label.sightings
-            memories["sketch"] = life.admission.view(number)
+            memories["sketch"] = partial(life.admission.write, number)
         return memories
 
     def _scores(self, own: OwnRows) -> Array:

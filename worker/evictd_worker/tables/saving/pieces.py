@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -120,18 +121,23 @@ class LivePiece:
         definition, rows = self._store.tables[table], int(self._store.counts[table])
         self._store.view(table, slice(0))  # Blank rows get their weights now, and not on a writer's threads.
         self._trained = life is not None
-        self._memories: dict[str, Array] = {}
+        self._memories: dict[str, tuple[int, Callable[[slice], Array]]] = {}
+        """The length of each, and how to read a part of it."""
         training: dict[str, Any] = {}
         if life:
-            self._memories = {"ghosts": life.ghosts.view(table), "sketch": life.admission.view(table)}
-            training = {key: len(memory) for key, memory in self._memories.items()} | {
+            sketch = life.admission.view(table)
+            self._memories = {
+                "ghosts": (life.ghosts.room(table), partial(life.ghosts.read, table)),
+                "sketch": (len(sketch), sketch.__getitem__),
+            }
+            training = {key: length for key, (length, _) in self._memories.items()} | {
                 "scored_by_trainer": definition.policy == "score",
                 "step": int(life.steps[table]),
                 "clock_marks": life.expiry.state(table).tolist(),
                 "sightings": int(life.admission.sightings[table]),
             }
         row_bytes, tier = int(self._store.row_bytes[table]), life.spill if life else None
-        in_memory = rows * row_bytes + sum(memory.nbytes for memory in self._memories.values())
+        in_memory = rows * row_bytes + 8 * training.get("ghosts", 0) + training.get("sketch", 0)
         on_disk = int(tier.counts[table]) if tier else 0
         self._spilled = spilled.spilled_rows(tier, table, _chunk_bytes(on_disk * row_bytes))
         self.spilled_chunks = self._spilled.chunks if self._spilled else 0
@@ -200,7 +206,7 @@ class LivePiece:
 
     def memories(self, label: Label, chunk: int) -> Tensors:
         """A chunk's part of the ghosts and of the sketch."""
-        parts = {key: memory[label.span(len(memory), chunk)] for key, memory in self._memories.items()}
+        parts = {key: read(label.span(length, chunk)) for key, (length, read) in self._memories.items()}
         return {key: torch.from_numpy(part) for key, part in parts.items()}
 
     @property

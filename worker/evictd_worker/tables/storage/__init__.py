@@ -18,6 +18,7 @@ from evictd_worker.tables.storage.layout import (
     set_seen,
 )
 from evictd_worker.tables.storage.store import CHUNK_BYTES, Chunk, Newcomers, RowStore, Selection
+from evictd_worker.tables.storage.weights import prefetch_weights, weights_of
 
 __all__ = [
     "ABSENT",
@@ -32,10 +33,12 @@ __all__ = [
     "as_stored",
     "as_values",
     "prefetch_record",
+    "prefetch_weights",
     "records_of",
     "row_count",
     "score_of",
     "set_score",
     "set_seen",
     "stored_width",
+    "weights_of",
 ]

@@ -13,8 +13,8 @@ from typing import Annotated, TypeAlias
 import numpy as np
 
 from evictd_worker.tables.native.jit import Array, Scalar, inline, record
-from evictd_worker.tables.native.memory import HASH_ROW_BYTES, REGION
-from evictd_worker.tables.native.primitives import choose, prefetch, record_at
+from evictd_worker.tables.native.memory import REGION
+from evictd_worker.tables.native.primitives import CACHE_LINE, choose, prefetch, record_at
 
 ABSENT = -1
 """The row of an ID that has none."""
@@ -30,12 +30,15 @@ EXPORTED = 0b01010101
 """The bits that outlast a change to the row."""
 Marks: TypeAlias = Annotated[Array, np.dtype(np.uint8)]
 
-BOOKKEEPING_BYTES = RECORD_BYTES + HASH_ROW_BYTES + 1
+INDEX_ROW_BYTES, INDEX_FIXED_BYTES = 8, CACHE_LINE
+"""The most that the index takes."""
+BOOKKEEPING_BYTES = RECORD_BYTES + INDEX_ROW_BYTES + 1
 """What a row takes besides its block."""
 
 HANDLE = record(
     count=int,
     indexed=int,  # Rows from here on wait to be entered in the index.
+    row_bits=int,  # How many bits of a slot in the index are its row.
     filled=int,  # Blocks from here on are blank, so bookkeeping alone touches none of their pages.
     marked=np.bool_,
     mean=np.bool_,

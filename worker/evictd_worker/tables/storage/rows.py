@@ -3,11 +3,10 @@
 import numpy as np
 
 from evictd_worker.tables.native.jit import Floats, Ints, Scalar, inline, kernel
-from evictd_worker.tables.native.memory import hash_suits, populate, reserve, resize
+from evictd_worker.tables.native.memory import populate, reserve, resize
 from evictd_worker.tables.native.parts import Parts
 from evictd_worker.tables.native.primitives import (
     AHEAD,
-    CACHE_LINE,
     ROWS_AHEAD,
     copy_bytes,
     elements,
@@ -164,18 +163,18 @@ def remove(parts: Parts, handles: Handles, rows: Ints, ids: Ints, scratch: Ints)
             next_gone += is_gone
             row += 1
 
-        records, first, buckets = records_of(handle), handle.index.address, handle.index.size // CACHE_LINE
-        edit_index = hash_suits(handle.index.size, count)  # If not, rebuilding beats editing.
+        records, shape = records_of(handle), index.shape_of(handle)
+        edit_index = index.suits(handle.index.size, count)  # If not, rebuilding beats editing.
         if edit_index:
             for i in range(start - AHEAD, stop):
-                index.prefetch_slot(first, buckets, later(gone, i + AHEAD, stop))
+                index.prefetch_slot(shape, later(gone, i + AHEAD, stop))
                 if i >= start:
-                    index.redirect(first, buckets, gone[i], gaps[i], ABSENT)
+                    index.redirect(shape, gone[i], gaps[i], ABSENT)
         for i in range(start, end):
             prefetch_record(handle, later(gaps, i + AHEAD, end))
             if edit_index:
-                index.prefetch_slot(first, buckets, record_of(records, later(movers, i + AHEAD, end)).id)
-                index.redirect(first, buckets, record_of(records, movers[i]).id, movers[i], gaps[i])
+                index.prefetch_slot(shape, record_of(records, later(movers, i + AHEAD, end)).id)
+                index.redirect(shape, record_of(records, movers[i]).id, movers[i], gaps[i])
             copy_bytes(records + RECORD_BYTES * gaps[i], records + RECORD_BYTES * movers[i], RECORD_BYTES)
         if handle.filled:
             blocks, size = handle.blocks.address, handle.block_bytes

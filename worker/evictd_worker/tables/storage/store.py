@@ -106,6 +106,7 @@ class RowStore:
         self.block_bytes: Ints = self.handles["block_bytes"].copy()
         """Of a row's weights and optimizer state, which others may keep as opaque bytes."""
         self.row_bytes: Ints = self.handles["block_bytes"] + layout.BOOKKEEPING_BYTES
+        self.fixed_bytes = layout.INDEX_FIXED_BYTES
         self._filled: Ints = self.handles["filled"]
         self._exports, self._marked_at = 0, [0 for _ in CURSORS]
         dims = [table.dim for table in tables] or [0]

@@ -28,6 +28,17 @@ _FINE_BITS = 32 - STEP_BITS
 
 
 @inline
+def weights_of(handle: Scalar, row: Scalar, scratch: Scalar) -> Scalar:
+    """Of a row that is not blank, as float32."""
+    return decode(handle.blocks.address + handle.block_bytes * row, handle.dtype, handle.dim, scratch)
+
+
+@inline
+def prefetch_weights(handle: Scalar, row: Scalar) -> None:
+    prefetch_span(handle.blocks.address + handle.block_bytes * max(row, 0), handle.state_offset)
+
+
+@inline
 def _draw(handle: Scalar, wanted: Scalar, values: Scalar) -> None:
     """The first weights of an ID."""
     salts, hashed = pointer(handle.column_salts, np.uint32), mix64(wanted ^ handle.init_salt)
@@ -225,11 +236,7 @@ def gradient_squares(
             if begin < ends[i] and rows[i] != ABSENT:
                 sum_terms(sources, factors, begin, ends[i], handle.dim, total)
                 if l2_decay:
-                    block, spare = (
-                        handle.blocks.address + handle.block_bytes * rows[i],
-                        address(scratch, handle.dim),
-                    )
-                    values = decode(block, handle.dtype, handle.dim, pointer(spare, np.float32))
+                    values = weights_of(handle, rows[i], pointer(address(scratch, handle.dim), np.float32))
                     add_scaled(total, np.float32(l2_decay), values, handle.dim)
                 totals[i] = sum_of_squares(total, handle.dim)
 
@@ -239,7 +246,4 @@ def norms(parts: Parts, handles: Handles, squares: Floats, scratch: Floats) -> N
     for part in parts:
         handle = handles[part.table]
         for i in range(part.start, part.stop):
-            block = handle.blocks.address + handle.block_bytes * (i - part.first)
-            squares[i] = sum_of_squares(
-                decode(block, handle.dtype, handle.dim, elements(scratch)), handle.dim
-            )
+            squares[i] = sum_of_squares(weights_of(handle, i - part.first, elements(scratch)), handle.dim)
