@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 
 from tests.simulation.faults import simulate
-from tests.simulation.scenario import FIRST_SPILLING_SEED
+from tests.simulation.scenario import FIRST_SPILLING_SEED, TIGHT_SEEDS
 
 
 def attempt(seed):
@@ -23,13 +23,14 @@ def main():
     parser.add_argument(
         "--spill", action="store_true", help=f"add {FIRST_SPILLING_SEED:,} to it, for jobs that spill"
     )
+    parser.add_argument("--tight", action="store_true", help=f"or {TIGHT_SEEDS.start:,}, for a tight budget")
     parser.add_argument("--trace", type=int, metavar="SEED", help="replay this one seed")
     parser.add_argument("--processes", type=int, help="default: one for each core")
     options = parser.parse_args()
     if options.trace is not None:
         simulate(options.trace, trace=print)
         return 0
-    options.first += FIRST_SPILLING_SEED * options.spill
+    options.first += FIRST_SPILLING_SEED if options.spill else TIGHT_SEEDS.start * options.tight
     totals, failures = Counter(), 0
     with multiprocessing.Pool(options.processes) as pool:
         for seed, seen, failure in pool.imap(

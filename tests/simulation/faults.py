@@ -6,7 +6,7 @@ from functools import partial
 
 from evictd_core.errors import InputError
 from evictd_proto.v1 import operator_pb2 as operator
-from tests.simulation.scenario import FIRST_SPILLING_SEED, TARGET, draw, with_spilling
+from tests.simulation.scenario import FIRST_SPILLING_SEED, TARGET, TIGHT_SEEDS, draw, with_spilling
 from tests.simulation.versions import RELEASED
 from tests.simulation.world import KEEPALIVE, Daemon, Team, World
 
@@ -19,6 +19,8 @@ def simulate(seed, trace=None, faults=None):
     """Raises AssertionError if a promise is broken. Returns a count of what the run went through."""
     rng = random.Random(seed)
     scenario, usual_faults = draw(rng), FAULTS
+    if seed in TIGHT_SEEDS:
+        scenario.config = replace(scenario.config, tight=True)
     if seed >= FIRST_SPILLING_SEED:
         scenario, usual_faults = with_spilling(scenario, rng), FAULTS + 2 * DISK_FAULTS
     world = World(scenario, rng, trace)

@@ -176,7 +176,8 @@ class Promises:
         allowances = [rank.machine.allowance for rank in world.ranks]
         if (total := sum(allowance.limit for allowance in allowances)) > self.ceiling:
             return f"allowances sum to {total}, past the ceiling of {self.ceiling}"
-        if not any(status.hosts_under_pressure.values()) and any(a.limit <= a.held for a in allowances):
+        needs_no_room = world.config.tight or any(status.hosts_under_pressure.values())
+        if not needs_no_room and any(a.limit <= a.held for a in allowances):
             return "a rank has no room"
         return None
 

@@ -7,6 +7,7 @@ from evictd_core.tables import Placement
 from tests.support.counting import spec
 
 TARGET = 1_000_000
+TIGHT_SEEDS = range(500_000, 1_000_000)
 FIRST_SPILLING_SEED = 1_000_000
 """In the jobs of this seed and of all later ones, tables spill."""
 

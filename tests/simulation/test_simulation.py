@@ -10,6 +10,7 @@ from evictd_proto.v1 import coordinator_pb2 as pb
 from evictd_worker.agent import allowance, evictions, machine, room
 from tests.simulation import faults
 from tests.simulation.faults import FAULTS, simulate
+from tests.simulation.scenario import TIGHT_SEEDS
 from tests.simulation.world import NOTABLE
 from tests.support.programs import ROOT
 from tests.support.released import released_environment
@@ -23,6 +24,11 @@ def test_the_promises_hold_through_every_fault():
     assert min(seen["local evictions checked"], seen["rounds checked"]) > 500
     assert seen["cuts checked"] > 20
     assert seen["checks at the ceiling itself"] > 0.7 * seen["checks"]  # 0.79 over 10,000 seeds
+
+
+def test_they_hold_under_a_tight_budget():
+    seen = sum(map(simulate, TIGHT_SEEDS[:12]), Counter())
+    assert min(seen["rows swapped"], 10 * seen["rounds checked"]) > 1000
 
 
 @pytest.mark.parametrize(
@@ -39,6 +45,7 @@ def test_the_promises_hold_through_every_fault():
         pytest.param(2548, id="a worker that may not evict is over its part"),
         pytest.param(7506, id="a failed cut's part is taken for a part of the rank's keep limit"),
         pytest.param(8945, id="a stalled rank's old demand takes the room that another makes"),
+        pytest.param(55, id="a curable shortage comes with an incurable one that has yet to last"),
         pytest.param(4787, id="fixed bytes take nearly all of a lowered target"),
     ],
 )

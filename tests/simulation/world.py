@@ -17,7 +17,7 @@ from tests.simulation.disk import DiskPromises
 from tests.simulation.floor import LATELY, Floor
 from tests.simulation.promises import Promises
 from tests.simulation.versions import RELEASED, SpillingStore, if_new
-from tests.support.counting import TrackingStore
+from tests.support.counting import SwappingStore
 
 KEEPALIVE = 4.0
 START_TIMEOUT = 5.0
@@ -241,7 +241,7 @@ class Rank(Process):
         self.team, self.number, self.host = team, number, world.hosts[number]
         self.host.changes += 1
         tbes = world.scenario.specs[number]
-        kind = SpillingStore if world.scenario.spills else TrackingStore
+        kind = SpillingStore if world.scenario.spills else SwappingStore
         self.memory = [
             kind(tbe, specs, ids={spec.name: restored.get(spec.name, 0) for spec in specs})
             for tbe, specs in tbes.items()
@@ -262,7 +262,9 @@ class Rank(Process):
             footprint=Footprint(ddr=TierUse(dense=self.host.footprint)),
             **if_new(memory_limit_id=str(world.scenario.hosts[number])),
         )
-        self.machine = WorkerMachine(declaration, self.stores.counts())
+        self.machine = WorkerMachine(
+            declaration, self.stores.counts(), **if_new(steerable=getattr(self.stores, "steerable", ()))
+        )
         self.machine.take_stats(self.stores.measures(), world.now)
         self.specs = declaration.specs
         self.link, self._charged = None, (None, 0)
@@ -451,7 +453,13 @@ class Team(Process):
             world.tell("step_begins", rank)
             for disk in rank.disks:
                 rank.machine.note_room_made(disk.take_room_made(), rank.stores.counts())
+            swapping = rank.memory if getattr(world.config, "tight", False) else ()
+            for store in swapping:
+                world.seen["rows swapped"] += sum((swapped := store.take_swapped()).values())
+                rank.machine.note_room_made(swapped, rank.stores.counts())
             step = rank.machine.step(rank.stores.counts(), world.now, **if_new(free_bytes=rank.host.free))
+            for store in swapping:
+                store.steer(rank.machine.steering)
             steps.append(step or _finished())
         self._drive(steps, [None] * len(steps))
 

@@ -1,5 +1,7 @@
 """A store that holds counts and no rows, for tests of everything above the tables."""
 
+from collections import Counter
+
 from evictd_core.tables import TableSpec, TableStats
 
 
@@ -61,6 +63,31 @@ class TrackingStore(CountingStore):
 
     def score_quantiles(self):
         return self.scores
+
+
+class SwappingStore(TrackingStore):
+    """Gives up to a third of a table's rows for the IDs that the gate refused, if it was steered to."""
+
+    swapping = ()
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.swapped = Counter()
+
+    def add(self, wanted):
+        ids, refused = dict(self.ids), dict(self.turned_away)
+        super().add(wanted)
+        for name in wanted.keys() & self.swapping:
+            count = min(self.turned_away[name] - refused[name], ids[name] // 3 + 1, ids[name])
+            self.swapped[name] += count
+            self.turned_away[name] -= count
+
+    def steer(self, steering):
+        self.swapping = steering.swapping
+
+    def take_swapped(self):
+        swapped, self.swapped = +self.swapped, Counter()
+        return swapped
 
 
 class CopyingStore(TrackingStore):

@@ -24,8 +24,10 @@ _MOST_CAUGHT = 1.5
 """Steps that differ from the usual by more than this factor show a change in training, not in the timing of reports."""
 _STALL = 3
 """A round that waits so many times as long as usual is left out."""
+_FEW_ROUNDS = 3
 _ENOUGH_SAMPLES = 20_000
-"""A cost that rests on so many fades as the recent sums do, and one with fewer as the lasting ones."""
+_COST_MEMORY, _SURE_COST_MEMORY = 2.0, 0.5
+"""The turnovers in which a cost's samples lose half their weight: the second once there are enough of them."""
 
 
 def _bands() -> Floats:
@@ -64,6 +66,7 @@ _RECORD = np.dtype(
         ("recent", _SUMS),
         ("lasting", _SUMS),
         ("cost", np.float64, 3),
+        ("usual_samples", np.float64),
         ("hits_per_step", np.float64, MAX_BANDS),
         ("variance_per_step", np.float64, MAX_BANDS),
         ("usual_steps", np.float64),
@@ -109,9 +112,17 @@ class Evidence:
                 own = sums[name]
                 own *= kept**2 if name == "variance" else kept
                 own += values
-        costs = self._records["cost"]
-        costs *= np.where(costs[:, :1] > _ENOUGH_SAMPLES, recent_kept, lasting_kept)
-        costs += [stretch.cost for stretch in stretches.values()]
+
+    def add_costs(self, stretches: Mapping[str, Stretch], turnover: float) -> None:
+        """Of the round that was just added."""
+        new = np.array([stretch.cost for stretch in stretches.values()])
+        costs, usual = self._records["cost"], self._records["usual_samples"]
+        usual += (new[:, 0] - usual) / np.minimum(self._records["rounds"], _FEW_ROUNDS)
+        kept = 0.5 ** (turnover / np.where(costs[:, 0] > _ENOUGH_SAMPLES, _SURE_COST_MEMORY, _COST_MEMORY))
+        # A starved table has few hits, and those must not be outvoted by the many that it once had.
+        most = 2 * usual / np.maximum(1 - kept, 1e-9)
+        costs *= np.minimum(kept, most / np.maximum(costs[:, 0], 1e-9))[:, None]
+        costs += new
 
     def miss_costs(self) -> Floats | None:
         lasting = self.sums(lasting=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from evictd.job.splitting import Floats
 
-USUAL_PRODUCT = 0.3
+USUAL_PRODUCT = 0.4
 """That size, as a root mean square. One too large only counts noise as use, while one too small starves useful rows."""
 LEAST_COST = 0.01
 """As a part of the average. A table whose misses cost nothing still gets the bytes that save a great many."""

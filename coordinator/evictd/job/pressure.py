@@ -155,10 +155,12 @@ class Pressure:
             # A cut that is out is for a shortfall that has not lasted; a later one will ask for less.
             self._withdraw(episode)
             return State.WAITING
-        shortfall -= sum(map(self._relief, workers))
+        passing, shortfall = host.shortfall - shortfall, shortfall - sum(map(self._relief, workers))
         if shortfall <= 0 or self._awaits_a_rank(host, episode, now):
             return State.WAITING
         if limits := self._plan_cut(host, episode, shortfall, now):
+            if passing > 0 and not self._plan_cut(host, episode, shortfall + passing, now):
+                return State.WAITING  # until the rest has passed, or has lasted and made it incurable
             self._cut(host, episode, limits, now)
             self._levels[host], episode.has_cut = limits, True
             return State.CUTTING

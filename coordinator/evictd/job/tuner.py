@@ -174,7 +174,9 @@ class Tuner:
         self._note_turnover(missed, max(stretches[t.name].steps / shards[t.name] for t in tables))
         recent_kept = 0.5 ** min(missed / memory, 1)
         lasting_kept = 0.5 ** min(missed / max(memory, LASTING_MEMORY), 1 / LASTING_ROUNDS)
-        self._evidence.add({table.name: stretches[table.name] for table in tables}, recent_kept, lasting_kept)
+        stretches = {table.name: stretches[table.name] for table in tables}
+        self._evidence.add(stretches, recent_kept, lasting_kept)
+        self._evidence.add_costs(stretches, missed)
         return tables
 
     def _note_turnover(self, turnover: float, steps: float) -> None:
