@@ -44,14 +44,14 @@ def test_a_table_without_samples_counts_as_average():
     assert relative_costs(*np.zeros((4, 3))) is None
 
 
-def run(hot_cost=MissCost(100, 0.0, 0.1), **settings):  # noqa: B008
+def run(hot_cost=MissCost(100, 0.0, 0.1), cold_cost=MissCost(100, 0.0, 10.0), **settings):  # noqa: B008
     """A byte saves four times the misses in `hot`, where a miss costs a hundredth."""
     rig = Rig(TARGET, **settings)
     (trainer,) = rig.join_all(
         {tbe: [replace(table, trigger_count=10**6)] for tbe, (table,) in TABLES.items()}
     )
     trainer.tables[0].curves = {"hot": replace(curve(0.8), cost=hot_cost)}
-    trainer.tables[1].curves = {"cold": replace(curve(0.2), cost=MissCost(100, 0.0, 10.0))}
+    trainer.tables[1].curves = {"cold": replace(curve(0.2), cost=cold_cost)}
     for _ in range(200):
         trainer.step(hot=100, cold=100)
     return rig
@@ -78,6 +78,12 @@ def test_under_other_settings_it_is_advice(settings, cold_share, lead):
     ]
     assert metrics["table_miss_cost_ratio", "second", "cold"] == pytest.approx(2, rel=0.05)
     assert metrics["table_share_for_loss_bytes", "second", "cold"] > 0.98 * TARGET
+
+
+def test_status_says_when_workers_send_no_costs():
+    lines = lines_of(render(run(None, None, split="adaptive", objective="loss").status(), None))
+    assert "No worker has said what a miss costs, so all misses count alike." in lines
+    assert any(line.startswith("Shares adapt") for line in lines)
 
 
 def test_a_cost_that_makes_no_sense_is_dropped():

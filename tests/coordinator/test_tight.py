@@ -138,3 +138,20 @@ def test_tables_with_copies_are_not_steered_and_a_closed_agent_steers_none():
     steered = job.tbe.score_quantiles()
     job.local.stores.set_gate(None)
     assert job.tbe.score_quantiles()["t"][-1] < steered["t"][-1]
+
+
+@pytest.mark.parametrize("update", ["backward", "step"])
+@pytest.mark.parametrize("policy", ["lfu", "l2"])
+def test_a_swap_spares_the_rows_of_earlier_calls_that_await_their_gradients(policy, update):
+    tbe = DynamicTBE("tbe", [Table("t", 2, policy=policy)], update=update)
+    tbe.insert("t", old := torch.arange(3000), torch.ones(3000, 2))
+    tbe.observe({"t": old.repeat(3)})
+    config = Config(memory_target=tbe.nbytes, tight=True)
+    job = LocalJob([tbe], config)
+    for _ in range(3):
+        job.step()
+    calls = torch.arange(5000, 5600).split(200)
+    loss = sum(tbe({"t": ids})["t"].sum() for ids in calls)
+    assert tbe.nbytes <= config.ceiling_for(config.memory_target)
+    assert torch.isin(torch.cat(calls), tbe.ids("t")).all()
+    loss.backward()

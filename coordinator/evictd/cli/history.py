@@ -75,7 +75,7 @@ def _describe_change(change: operator.ShareChange) -> Iterator[Text]:
     moves = sorted(change.moves.items(), key=lambda item: (-abs(item[1].after - item[1].before), item[0]))
     for name, move in moves[:_MOST_TABLES_SHOWN]:
         yield Text(printable(f"    {name}: {format_size(move.before)} to {format_size(move.after)}"))
-    yield Text(f"    10% more memory would save {change.saving_from_more_memory:.1%} of misses")
+    yield Text(f"    10% more memory would save {change.saving_from_more_memory:.1%} of what misses cost")
 
 
 def describe_period(period: operator.DiskPeriod, first: str = "") -> Iterator[Text]:
@@ -84,7 +84,12 @@ def describe_period(period: operator.DiskPeriod, first: str = "") -> Iterator[Te
     tables = sorted(period.tables.items(), key=lambda item: (item[0] != first, -item[1].restored, item[0]))
     for name, rows in tables[:_MOST_TABLES_SHOWN]:
         moved = f"spilled {rows.spilled:,}, restored {rows.restored:,}, dropped {rows.dropped:,}"
-        yield Text(printable(f"    {name}: {moved}; {rows.ids:,} in memory, {rows.disk_ids:,} on disk"))
+        held = f"{rows.ids:,} in memory, {rows.disk_ids:,} on disk"
+        yield Text(
+            printable(
+                f"    {name}: {moved}; {held if rows.ids or rows.disk_ids else 'no worker holds it now'}"
+            )
+        )
     yield from _left_out(len(tables))
 
 

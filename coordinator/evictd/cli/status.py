@@ -135,9 +135,12 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
         yield Text("Each rank is judged alone; the figures below are sums over ranks.")
     if status.HasField("saving_from_advice"):
         savings = f"10% more memory would save {status.saving_from_more_memory:.1%} of {_saved(status)}"
-        adapt = "Shares follow the loss" if status.objective == "loss" else "Shares adapt"
+        has_costs = any(table.advice.HasField("miss_cost") for table in status.tables)
+        adapt = "Shares follow the loss" if status.objective == "loss" and has_costs else "Shares adapt"
         lead = adapt if status.split == "adaptive" else "Advice"
         yield Text(f"{lead}: {savings}, the best split {status.saving_from_advice:.1%}.")
+        if status.objective == "loss" and not has_costs:
+            yield Text("No worker has said what a miss costs, so all misses count alike.", "yellow")
     if status.dropped_statistics and not compact:
         yield Text(f"Statistics dropped because they made no sense: {status.dropped_statistics:,}.", "yellow")
     for warning in status.warnings[: 3 if compact else None]:

@@ -45,6 +45,7 @@ def test_the_sums_are_autograds_over_the_lookups_that_had_a_row(table, weighted,
     pooled = tbe({"t": (ids, torch.tensor(offsets), scales)})["t"]
     rows = tbe.eval()({"t": ids})["t"].requires_grad_()
     loss_of(pooled).backward()
+    tbe.optimizer.step()
 
     mode = table.get("pooling", "sum")
     bags = torch.nn.functional.embedding_bag
@@ -107,6 +108,28 @@ def test_lookups_without_a_row_or_a_finite_gradient_are_left_out():
 
     tbe.observe({"t": torch.arange(20)})
     assert cost_of(tbe) is None
+
+
+@pytest.mark.usefixtures("every_pass")
+def test_gradients_that_the_loop_drops_do_not_count():
+    tbe = with_rows(update="step")
+    for finish in (tbe.optimizer.zero_grad, tbe.optimizer.step):
+        loss_of(tbe({"t": torch.arange(20)})["t"]).backward()
+        finish()
+    assert cost_of(tbe).samples == 20
+
+
+@pytest.mark.usefixtures("every_pass")
+def test_one_wild_batch_has_a_bounded_say_and_a_lasting_change_gets_through():
+    tbe = with_rows(lr=0.0)
+
+    def second_order(factor):
+        (factor * loss_of(tbe({"t": torch.arange(20)})["t"])).backward()
+        return cost_of(tbe).second_order
+
+    usual = second_order(1)
+    wild = [second_order(1000) / usual for _ in range(20)]
+    assert (wild[0], wild[-1]) == pytest.approx((16, 1000**2), rel=1e-3)
 
 
 def test_a_sample_of_one_lookup_in_sixty_four_is_true_to_all_and_changes_no_row():

@@ -146,7 +146,9 @@ class Lifecycle:
         """Spill as many rows as the call that now ends has taken on credit. Those that are `needed` go last."""
         if self.spill and len(tables := (owed := self._overdraft.rows).nonzero()[0]):
             keep, owed[:] = np.maximum(self.store.counts - owed, 0)[tables], 0
-            self.spill.made_room[tables] += self.evict(tables, keep, sum_over_blocks, needed)
+            self.spill.made_room[tables] += self.evict(
+                tables, keep, sum_over_blocks, [needed] if needed else ()
+            )
 
     def find(self, parts: Parts, ids: Ints) -> AbstractContextManager[Ints]:
         """The row of each ID, to read meanwhile, wherever it is kept. It changes nothing."""
@@ -208,7 +210,9 @@ class Lifecycle:
         tables, counts = new["table"], self.store.counts[new["table"]]
         spare = counts - self._pins.counts[tables] - (sizes_of(batch.found.parts) - sizes_of(new))
         wanted = self.swaps.wanted(tables, sizes_of(new) - allowed, counts, spare)
-        freed = self.evict(tables, counts - wanted, None, batch) if wanted.any() else wanted
+        # Earlier calls of the same step may still await their gradients.
+        needed = [*(other for other in self._in_flight.batches if other is not batch), batch]
+        freed = self.evict(tables, counts - wanted, None, needed) if wanted.any() else wanted
         self.swaps.freed[tables] += freed
         return freed
 
@@ -269,13 +273,17 @@ class Lifecycle:
         """A factor that is not finite spoils all that waits, and all that is added to it."""
         self.waiting.factor *= factor
         if not (factor and self.waiting.factor):
-            self.waiting.clear()
+            self._drop_waiting()
 
     def apply_waiting(self, settings: Hyperparameters, sum_over_blocks: SumOverBlocks | None) -> None:
         if self.waiting and math.isfinite(self.waiting.factor):
             self._bring_back(self.waiting.batches)
             self._apply(self.waiting.by_row(), settings, sum_over_blocks, counted=True)
+        self._drop_waiting()
+
+    def _drop_waiting(self) -> None:
         self.waiting.clear()
+        self.miss_costs.settle(applied=False)
 
     def _bring_back(self, batches: Iterable[Batch]) -> None:
         """Restore, on credit, the rows that were spilled since these batches' forwards."""
@@ -303,6 +311,7 @@ class Lifecycle:
         if sum_over_blocks and settings.method == "rowwise_adagrad":
             gradients = self._with_whole_rows(gradients, settings.l2_decay, sum_over_blocks)
         non_finite = self.store.update(gradients, settings, self.steps)
+        self.miss_costs.settle(applied=True)
         if not counted:
             self.totals.note_non_finite(gradients.parts, non_finite)
 
@@ -321,7 +330,7 @@ class Lifecycle:
     # Eviction.
 
     def evict(
-        self, tables: Ints, keep: Ints, sum_over_blocks: SumOverBlocks | None, needed: Batch | None = None
+        self, tables: Ints, keep: Ints, sum_over_blocks: SumOverBlocks | None, needed: Sequence[Batch] = ()
     ) -> Ints:
         """Trim tables to `keep` rows, or as near as pinned rows allow. Returns the rows that each lost."""
         if self._pins:

@@ -1,5 +1,7 @@
 """Which rows leave memory. Each answer is parts, and rows that rise within each."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from evictd_worker.tables.blocks import SumOverBlocks, sum_parts
@@ -20,17 +22,17 @@ class Victims:
         self._names, self._has_blocks = names, has_blocks
 
     def least_valuable(
-        self, tables: Ints, counts: Ints, sum_over_blocks: SumOverBlocks | None, needed: Batch | None
+        self, tables: Ints, counts: Ints, sum_over_blocks: SumOverBlocks | None, needed: Sequence[Batch]
     ) -> tuple[Parts, Ints]:
-        """So many of each of these tables, which rise. The rows that a batch has `needed` go last."""
+        """So many of each of these tables, which rise. Rows of `needed` batches go last, the last batch's after all."""
         parts, count = self._store.all_rows(tables)
         values = self._policies.worth(parts, count)
         if len(by_norm := parts[self._policies.formulas[tables] == BY_NORM]):
             if sum_over_blocks and len(shared := by_norm[self._has_blocks[by_norm["table"]]]):
                 self._sum_norms(shared, values, sum_over_blocks)
             np.nan_to_num(values, copy=False, nan=-1, posinf=-1)  # A row that has diverged goes first.
-        if needed:
-            values[_items_of(needed, parts)] = np.finfo(np.float32).max
+        for batch in needed:
+            values[_items_of(batch, parts)] = np.finfo(np.float32).max / (1 if batch is needed[-1] else 2)
         if self._pins:
             values[self._pinned_items(parts)] = np.inf
         parts, rows, values = selection.shortlist(parts, values, counts)

@@ -15,6 +15,10 @@ class InFlight:
         self._store, self._batches = store, WeakSet[Batch]()
         self.add = self._batches.add
 
+    @property
+    def batches(self) -> list[Batch]:
+        return list(self._batches)
+
     def follow(self, tables: Ints, gone: int) -> None:
         """Rows have left these tables. Point at those that IDs have now, before any evicted ID can return."""
         if not self._batches:

@@ -23,6 +23,8 @@ _Sums: TypeAlias = Annotated[Array, _SUMS]
 _PASSES_TAKEN = 0.25
 _LEAST_SAMPLE, _LONGEST_STRIDE = 512, 16
 """A pass that is taken gives so many lookups, or one in so many if that is more."""
+_MOST_SURPRISE, _USUAL_PASSES = 16, 16
+"""A step counts for at most so many times a table's usual second term, so that a bad batch cannot move shares."""
 _AHEAD = 4
 
 
@@ -30,6 +32,8 @@ class MissCosts:
     def __init__(self, store: RowStore, dims: Ints, means: Flags) -> None:
         self._store, self._dims, self._means = store, dims, means
         self._sums, self._random = np.zeros(len(dims), _SUMS), Random(0)
+        self._unsettled: Array | None = None
+        self._usual = np.zeros(len(dims), np.float32)
         self._scratch = np.empty(dims.max(initial=0), np.float32)
         self._tables: Sequence[Table] | None = None
 
@@ -40,18 +44,43 @@ class MissCosts:
         if self._tables is not self._store.tables:
             self._tables = self._store.tables
             self._blocks = np.array([each.placement.blocks if each.placement else 1 for each in self._tables])
+        if self._unsettled is None:
+            self._unsettled = np.zeros_like(self._sums)
         for bags, batch, places in forwards:
             stride = min(max(len(bags.ids) // _LEAST_SAMPLE, 1), _LONGEST_STRIDE)
             features = bags.features, bags.bounds, bags.scales, places.addresses, places.strides
             found = batch.found.positions, batch.rows, batch.admitted
             tables = self._store.handles, self._dims, self._means, self._blocks
             draw = self._random.getrandbits(31)
-            _sample(*features, *found, *tables, factor, stride, draw, self._sums, self._scratch)
+            _sample(*features, *found, *tables, factor, stride, draw, self._unsettled, self._scratch)
+
+    def settle(self, *, applied: bool) -> None:
+        """Gradients count only once they are applied, since a loop drops those that it does not trust."""
+        noted, self._unsettled = self._unsettled, None
+        if noted is not None and applied:
+            _add_bounded(noted, self._usual, self._sums)
 
     def take(self, tables: Ints) -> Array:
         """These tables' samples, first-order sum and second-order sum since the last call."""
         sums, self._sums[tables] = self._sums[tables], 0
         return sums
+
+
+@kernel
+def _add_bounded(noted: _Sums, usual: Floats, sums: _Sums) -> None:
+    for table in range(len(noted)):
+        new, own, kept = noted[table], sums[table], 1.0
+        if not new.samples:
+            continue
+        # The mean of a few samples varies widely, so they are allowed as much as more would be.
+        most = _MOST_SURPRISE * usual[table] * max(new.samples, _MOST_SURPRISE)
+        if 0 < most < new.second_order:
+            kept = most / new.second_order
+        mean = max(kept * new.second_order, 0.0) / new.samples
+        usual[table] += (mean - usual[table]) / (_USUAL_PASSES if usual[table] else 1)
+        own.samples += new.samples
+        own.first_order += np.sqrt(kept) * new.first_order
+        own.second_order += kept * new.second_order
 
 
 @inline
