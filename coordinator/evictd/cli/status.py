@@ -135,7 +135,7 @@ def _summary(status: Status, compact: bool) -> Iterator[Text]:
         yield Text("Each rank is judged alone; the figures below are sums over ranks.")
     if status.HasField("saving_from_advice"):
         savings = f"10% more memory would save {status.saving_from_more_memory:.1%} of {_saved(status)}"
-        has_costs = any(table.advice.HasField("miss_cost") for table in status.tables)
+        has_costs = any(table.advice.HasField("miss_cost") for table in status.tables.values())
         adapt = "Shares follow the loss" if status.objective == "loss" and has_costs else "Shares adapt"
         lead = adapt if status.split == "adaptive" else "Advice"
         yield Text(f"{lead}: {savings}, the best split {status.saving_from_advice:.1%}.")
