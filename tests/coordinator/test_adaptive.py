@@ -26,9 +26,11 @@ def curve(hits_per_row):
     return MissCurve(steps=1, rows=[20_000], hits=[20_000 * hits_per_row])
 
 
-def run(steps=200, *, hot=0.8, cold=0.2, rig=None, **settings):
+def run(steps=200, *, hot=0.8, cold=0.2, rig=None, filled=False, **settings):
     rig = rig or Rig(TARGET, **{"split": "adaptive"} | settings)
     (trainer,) = rig.join_all(TABLES)
+    if filled:
+        trainer.step(hot=900, cold=8100)
     for store, curves in zip(trainer.tables, ({"hot": curve(hot)}, {"cold": curve(cold)}), strict=True):
         store.curves = curves
     for _ in range(steps):
@@ -52,7 +54,7 @@ def test_trigger_counts_give_only_the_starting_split():
 
 
 def test_shares_move_gradually_across_tbes_and_say_why():
-    rig, trainer = run()
+    rig, trainer = run(filled=True)
     assert shares(rig)["hot"] > 0.95 * TARGET
     assert sum(shares(rig).values()) == TARGET
     assert trainer.ids["hot"] > 8000
@@ -76,8 +78,15 @@ def test_floors_and_caps_hold(bound):
 
 
 def test_a_difference_that_could_be_noise_moves_nothing():
-    rig, _ = run(hot=0.201)
+    rig, _ = run(hot=0.201, filled=True)
     assert shares(rig) == {"hot": 100_000, "cold": 900_000}
+
+
+def test_a_half_empty_table_gives_up_unused_room_without_proof():
+    rig, _ = run(hot=0.201)
+    assert shares(rig)["hot"] > 300_000
+    causes = {change.cause for change in rig.coordinator.journal.share_changes}
+    assert causes == {"hot is full, and cold has room to spare"}
 
 
 def test_a_pause_stops_shares_too():

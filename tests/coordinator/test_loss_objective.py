@@ -135,3 +135,19 @@ def test_shares_settle_within_a_few_turnovers_however_fast_the_steps_are(
 
 def test_counting_misses_cannot_tell_them_apart():
     assert Model("misses").train(6, "a") == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_table_that_just_fits_keeps_its_rows_and_shares_come_to_rest(monkeypatch):
+    monkeypatch.setattr(local_job, "STEP_SECONDS", 0.002)
+    tbe, universe = DynamicTBE("tbe", [Table("telling", 8), Table("noise", 8)], lr=0.2), 20_000
+    job = local_job.LocalJob([tbe], Config(memory_target=1400 * 1024, split="adaptive", objective="loss"))
+    random, held = np.random.default_rng(0), []
+    labels = torch.randn(universe, generator=torch.Generator().manual_seed(0))
+    for _ in range(2000):
+        telling, noise = torch.from_numpy(random.integers(universe, size=(2, 512)))
+        rows = tbe({"telling": telling, "noise": noise})
+        errors = (rows["telling"] + rows["noise"]).sum(1) / 3 - labels[telling]
+        (errors + torch.from_numpy(random.normal(0, 0.3, 512))).square().mean().backward()
+        job.step()
+        held.append(tbe.counts()["telling"])
+    assert min(held[1000:]) > 0.99 * universe

@@ -42,6 +42,8 @@ PATIENCE = 3
 """For so many intervals between stats, a round waits for a table."""
 DEFAULT_FLOOR = 0.02
 """The fraction of an even share that a table keeps, on top of its fixed bytes."""
+_MOST_STRETCH = 1.5
+"""The error in a curve's rows. Beyond it, the rows that the sample lacks are ones that nobody looks up."""
 _FULL = 0.8
 """A table that holds this part of its share has use for more."""
 _NO_SETTINGS = TableConfig()
@@ -276,6 +278,9 @@ class _Split:
         sizes, hits, variance = points
         sizes[:, 0] = self._fixed_bytes
         sizes[:, 1:] = sums["rows"] * (self._row_bytes / np.maximum(sums["steps"], 1e-9))[:, None]
+        # Every row that a table holds is on its curve, so a sample that shows fewer has fallen short.
+        shortfall = (self._held - self._fixed_bytes) / np.maximum(sizes[:, 1:].sum(axis=1), 1)
+        sizes[:, 1:] *= shortfall.clip(1, _MOST_STRETCH)[:, None]
         sizes /= self._kept
         hits[:, 1:], variance[:, 1:] = sums["hits"] * scale, sums["variance"] * scale**2
         return SampledCurves(*points.cumsum(axis=2, out=points))
