@@ -155,3 +155,16 @@ def test_a_swap_spares_the_rows_of_earlier_calls_that_await_their_gradients(poli
     assert tbe.nbytes <= config.ceiling_for(config.memory_target)
     assert torch.isin(torch.cat(calls), tbe.ids("t")).all()
     loss.backward()
+
+
+def test_a_swap_does_not_spare_rows_whose_gradients_have_come():
+    tbe = DynamicTBE("tbe", [Table("t", 2, policy="lfu")])
+    tbe.observe({"t": torch.arange(3000).repeat(3)})
+    job = LocalJob([tbe], Config(memory_target=tbe.nbytes, tight=True))
+    for _ in range(3):
+        job.step()
+    first, second = torch.arange(5000, 5400).split(200)
+    outputs = tbe({"t": first})["t"]
+    outputs.sum().backward()
+    tbe({"t": second})
+    assert not torch.isin(first, tbe.ids("t")).any()

@@ -211,7 +211,8 @@ class Lifecycle:
         spare = counts - self._pins.counts[tables] - (sizes_of(batch.found.parts) - sizes_of(new))
         wanted = self.swaps.wanted(tables, sizes_of(new) - allowed, counts, spare)
         # Earlier calls of the same step may still await their gradients.
-        needed = [*(other for other in self._in_flight.batches if other is not batch), batch]
+        earlier = *self._in_flight.awaiting_gradients, *self.waiting.batches
+        needed = [*(other for other in earlier if other is not batch), batch]
         freed = self.evict(tables, counts - wanted, None, needed) if wanted.any() else wanted
         self.swaps.freed[tables] += freed
         return freed
@@ -295,6 +296,8 @@ class Lifecycle:
 
     def _by_row(self, forwards: Sequence[sums.BagGradients], factor: float) -> RowGradients:
         self._bring_back(forward.batch for forward in forwards)
+        for forward in forwards:
+            forward.batch.had_gradients = True
         gradients = sums.by_row(forwards, self.means, factor)
         if self._frozen is None:
             return gradients

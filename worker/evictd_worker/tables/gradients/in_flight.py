@@ -16,8 +16,9 @@ class InFlight:
         self.add = self._batches.add
 
     @property
-    def batches(self) -> list[Batch]:
-        return list(self._batches)
+    def awaiting_gradients(self) -> list[Batch]:
+        """A batch lives as long as its outputs do, which is often well past its backward pass."""
+        return [batch for batch in self._batches if not batch.had_gradients]
 
     def follow(self, tables: Ints, gone: int) -> None:
         """Rows have left these tables. Point at those that IDs have now, before any evicted ID can return."""

@@ -54,6 +54,7 @@ class Batch:
     """Kept true for as long as the batch lives. An ID that is evicted stays `ABSENT`, even if it returns."""
     has_spilled: bool = False
     """Whether some of the rows may be `SPILLED`."""
+    had_gradients: bool = False
     admitted: Ints = field(default_factory=lambda: _NONE)
     """Where the IDs that this forward gave a row stand, in rising order."""
 
