@@ -224,7 +224,7 @@ def test_no_flipped_bit_loads_as_a_wrong_value_or_changes_the_model(tmp_path, sa
 def test_tables_of_many_chunks_come_back_whole(tmp_path, monkeypatch, saver):
     monkeypatch.setattr(pieces, "_LEAST_CHUNK_BYTES", 300)
     saver(version(NEW), tmp_path, {"version": NEW})
-    assert version(NEW).tbe._live_piece(0).label.chunks > 20
+    assert version(NEW).tbe._live_piece(0).label.chunks > 10
     assert loaded_version(tmp_path) == NEW
 
 

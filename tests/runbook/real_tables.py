@@ -56,12 +56,15 @@ class Training(InMemory):
     "EvictdThrashing",
     {
         'set `split = "adaptive"`': setting(split="adaptive"),
-        "raise the table's `trigger_count`": counts("t", trigger_count=2000),
+        "raise the table's `trigger_count`": counts("t", trigger_count=20_000),
     },
 )
 def a_trigger_count_under_the_working_set():
-    stage = Training(1500, 4000, trigger_count=500, together=True)
-    stage.settling = 4
+    """So small that it forgets most evicted IDs before they return."""
+    stage = Training(15_000, 40_000, trigger_count=5000, together=True)
+    stage.settling = 30
+    for _ in range(stage.settling):
+        stage.work()
     return stage
 
 

@@ -27,7 +27,7 @@ def test_the_promises_hold_through_every_fault():
 
 
 def test_they_hold_under_a_tight_budget():
-    seen = sum(map(simulate, TIGHT_SEEDS[:12]), Counter())
+    seen = sum(map(simulate, TIGHT_SEEDS[:30]), Counter())
     assert min(seen["rows swapped"], 10 * seen["rounds checked"]) > 1000
 
 
@@ -151,12 +151,12 @@ def take_from_any_table(patch):
     patch.setattr(
         allowance,
         "rows_to_drop",
-        lambda tables, free: room.rows_to_drop(tables._replace(parts=0 * tables.ids), free),
+        lambda tables, *rest: room.rows_to_drop(tables._replace(parts=0 * tables.ids), *rest),
     )
 
 
 def never_make_room(patch):
-    patch.setattr(allowance, "rows_to_drop", lambda tables, free: 0 * tables.ids)
+    patch.setattr(allowance, "rows_to_drop", lambda tables, *_: 0 * tables.ids)
 
 
 def take_the_room_that_a_worker_made(patch):

@@ -173,7 +173,7 @@ class Tuner:
         rows_each = total / sum(table.row_bytes for table in tables)
         memory = max(LONGEST_MEMORY / (1 + rows_each / SMALL_TABLE), SHORTEST_MEMORY)
         missed = sum(stretches[table.name].misses * table.row_bytes for table in tables) / total
-        self._note_turnover(missed, max(stretches[t.name].steps / shards[t.name] for t in tables))
+        self._note_turnover(missed, max(stretches[t.name].steps / max(shards[t.name], 1) for t in tables))
         recent_kept = 0.5 ** min(missed / memory, 1)
         lasting_kept = 0.5 ** min(missed / max(memory, LASTING_MEMORY), 1 / LASTING_ROUNDS)
         stretches = {table.name: stretches[table.name] for table in tables}

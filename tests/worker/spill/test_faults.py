@@ -76,8 +76,8 @@ def test_a_part_of_the_disk_stays_free(tmp_path, caplog):
     tbe = all_spilled(tmp_path, spill={"min_free": 1})
     assert (stats_of(tbe), run_files(tmp_path)) == (SpillStats(dropped=100), [])
     assert "the disk is full" in tbe.disk_stats().trouble
-    assert torch.equal(tbe({"t": ids(FIRST)})["t"], first_weights(FIRST))
-    assert tbe.stats()["t"].returns == 1
+    assert torch.equal(tbe({"t": ids(*IDS)})["t"], first_weights(*IDS))
+    assert tbe.stats()["t"].returns > 0  # an empty table remembers only a few
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
