@@ -3,6 +3,10 @@
 Shares are no bound: a table may take all the room of its TBE, and grows on while a command is on its way. So in
 the worst case each TBE's shares all go to the table of which a rank holds most, and so does the gap between target
 and ceiling. That is the *bound*. The *hard bound* trusts nothing but the allowances, whose sum is the ceiling.
+
+Both assume that every worker has connected, and that a loaded checkpoint is within them. The bound also assumes that
+the job grows by less than the gap while a command is on its way. Any table may take the whole target if shares are
+adaptive, there is a cooldown, or a table has no `tbe` in the file.
 """
 
 import math

@@ -1,6 +1,7 @@
 """What static tables, dense layers and sparse inputs cost a rank.
 
-The figures are those of TorchRec's planner, so that a job which it plans shows the same memory here.
+The figures are those of TorchRec's planner, so that a job which it plans shows the same memory here. evictd also
+applies the reserve to DDR, and charges dynamic tables to it. Static tables on SSD are not counted.
 """
 
 from collections.abc import Iterable, Sequence

@@ -81,8 +81,15 @@ def test_promtool_accepts_it_and_odd_names_stay_text(scrape):
 
 
 def test_the_documented_metrics_are_the_exported_ones(scrape):
-    rows = re.findall(r"^\| `(\w+)` \| (gauge|counter|histogram) \|([^|]*)\|", PAGE, re.M)
-    documented = [(name, kind, sorted(re.findall(r"\w+", labels))) for name, kind, labels in rows]
+    rows = re.findall(r"^\| `(\w+)(.*?)` \| (Histogram)?", PAGE, re.M)
+    documented = [
+        (
+            name,
+            mark.lower() or ("counter" if name.endswith("_total") else "gauge"),
+            sorted(re.findall(r"\w+", labels)),
+        )
+        for name, labels, mark in rows
+    ]
     exported = [
         (f.name + "_total" * (f.type == "counter"), f.type, sorted(f.samples[0].labels.keys() - {"le"}))
         for f in text_string_to_metric_families(scrape)

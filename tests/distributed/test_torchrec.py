@@ -320,7 +320,7 @@ def test_unsharded_tables_train_as_torchrecs_own_collection_does():
 
 
 def from_managed_collision(kind):
-    """The recipe of docs/migrating.md."""
+    """By hand, without a checkpoint."""
     torch.manual_seed(0)
     mch = MCHManagedCollisionModule(
         models.TAGS, torch.device("cpu"), LFU_EvictionPolicy(), eviction_interval=1

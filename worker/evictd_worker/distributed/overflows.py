@@ -61,7 +61,8 @@ def ballot_among(ranks: tuple[int, ...], scaler: torch.amp.GradScaler) -> Ballot
 def skip_overflows_together(tbe: DynamicTBE, ranks: Iterable[int] | None = None) -> None:
     """Make an overflow in one row shard skip the update of all, and lower every rank's loss scale.
 
-    Each backward pass through the TBE becomes a collective among `ranks`, which by default are all.
+    Each backward pass through the TBE becomes a collective among `ranks`, which by default are all. Without it, a
+    shard that overflows alone raises. A rank that trains a model of its own passes just itself.
     """
     if tbe.grad_scaler is None:
         raise InputError(f"TBE {tbe.name!r} sees no overflows; pass it grad_scaler=scaler")

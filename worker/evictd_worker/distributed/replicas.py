@@ -60,6 +60,9 @@ class ReplicatedTBE(CopiedTBE):
 
     Without a `topology`, every rank of the job is a replica. With one, the ranks along `dp` and `cp` are, and
     the caller sends each row shard its own IDs. It may be made before the process group.
+
+    A call may name each feature once. Under `no_sync()` with `update="step"` nothing is exchanged: a new ID reads the
+    weights that it will start with, and is admitted at the next exchange.
     """
 
     _is_placed = True

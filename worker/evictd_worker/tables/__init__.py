@@ -1,8 +1,14 @@
 """Embedding tables that take any ID, are safe to evict from, and give memory back.
 
-`tbe` is the way in. A forward goes through `inputs/` and `lookup/`, and its gradient comes back through `gradients/`
-and `optimizers`. `lifecycle` takes those steps in turn, and `eviction/`'s. `storage/` alone knows how a row is kept,
-and `spill/` takes evicted rows to a disk.
+    forward    tbe → inputs/ → lookup/bags → lifecycle: distinct, find, restore, admit, add, track → lookup/outputs
+    backward   gradients/backward → gradients/sums → lifecycle → RowStore.update → optimizers
+    evict      tbe → lifecycle: eviction/victims → spill/ → RowStore.remove → ghosts
+
+`tbe`, `serving` and `config` have the public classes, which check arguments and take the lock. `training` says when
+rows change, and `habits` warns of what passes them by. `storage/` alone knows how a row is kept, `saving/` how it is
+stored, and `native/` how kernels are compiled and run.
+
+A kernel serves all tables in one call. `tests/worker/tables/reference.py` is a plain model that pins the results.
 """
 
 from evictd_worker.tables.config import Table

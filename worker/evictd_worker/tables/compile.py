@@ -1,4 +1,8 @@
-"""`python -m evictd_worker.tables.compile`: fill the cache of kernels, so that trainers start without compiling."""
+"""`python -m evictd_worker.tables.compile`: fill the cache of kernels, so that trainers start without compiling.
+
+They serve one version of evictd, numba and Python, and one type of CPU. A filled cache may be read-only; what it lacks
+goes to the user's cache folder. With nowhere to write, each process compiles anew.
+"""
 
 import argparse
 import os

@@ -51,20 +51,24 @@ class Table:
         keep_count: The IDs that such an eviction leaves. By default 90% of `trigger_count`.
         policy: Which rows go first. "blend" weighs recency and frequency; "lru" and "lfu" take one alone;
             "ttl" is "lru" with a time to live; "l2" drops the smallest norms; "score" follows `set_scores`.
+            Among equals, the smaller ID goes. "blend" counts up to 32 lookups, and an ID that soon returns resumes its
+            count.
         evictable: False keeps every row.
         spill: False drops this table's evicted rows, although its TBE spills.
         pinned: IDs that skip admission and are never evicted.
-        ttl_steps: Drop a row after this many training forwards without a lookup, under any policy.
+        ttl_steps: Drop a row after this many training forwards without a lookup, under any policy. Rows expire
+            never early, and up to a sixteenth late. Under `update="step"`, all forwards up to a step count as one.
         ttl_seconds: The same, by the TBE's clock.
-        admit_after: Give an ID a row at this sighting.
+        admit_after: Give an ID a row at this sighting. Repeats in a batch count, and a few IDs get in early.
         sketch_bytes: The memory that counts sightings. By default 16 × `trigger_count`, or else 1 MiB.
         admit_probability: The chance that a sighting gives an ID a row.
         features: The inputs that read this table. By default, the one with the table's name.
         pooling: How a bag of rows becomes one.
         dtype: How weights are stored: as floats, or as `torch.int8` with a scale for each row.
-            Optimizer state is float32.
+            Optimizer state is float32. Each column shard has scales of its own, so a load into others rounds again.
         init_range: A new row is uniform between these two values.
-        init_fn: Instead, its weights follow the distribution with which this function fills a matrix in place.
+        init_fn: Instead, its weights follow the distribution with which this function fills a matrix in place. It
+            is sampled once, into 1,024 steps. One that depends on a weight's place or on the shape is refused.
         padding_id: An ID that reads as zeros, never has a row, and is left out of a mean.
         columns: For a column shard, which columns of the whole table these are.
         counts_per_rank: Whether the two counts are for one row shard, as FBGEMM's and TorchRec's are.

@@ -73,6 +73,11 @@ class ServingTBE(TableGroup):
         """A copy of the rows as they are now, in a module of plain torch operators that is called in the same ways.
 
         `dtype` is how it keeps weights: by default as each table does, and with `torch.int8` a scale for each row.
+        Each weight is then within 1/254 of its row's largest. An ID takes 8 to 16 bytes more.
+
+        A pickle of it needs evictd, and `torch.jit.script` fails. In the place of a `KeyedTBE`, call
+        `jagged(batch.values(), batch.offsets(), features=batch.keys())`. If that output meets another input, torch
+        assumes batches of two or more, unless you export under `backed_size_oblivious=True`.
         """
         check_choice(f"TBE {self.name!r}", "dtype", dtype, (None, *DTYPES))
         with self._access():

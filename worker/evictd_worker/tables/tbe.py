@@ -47,7 +47,8 @@ class DynamicTBE(Budgeted):
     Args:
         name: The same on every rank.
         tables: The tables, whose dims, dtypes and policies may differ.
-        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam".
+        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". They equal torch's for each row, which steps only
+            when it has a gradient. The row-wise one is FBGEMM's, on the mean square of the row's gradient.
         lr: The first learning rate. Give `self.optimizer` to a scheduler to change it.
         eps: Added to the denominator by the adaptive optimizers.
         betas: Adam's decay rates.
@@ -55,8 +56,10 @@ class DynamicTBE(Budgeted):
         weight_decay_mode: "decoupled" shrinks the row by `lr` × that; "l2" adds that much of it to its gradient.
         max_gradient: Each element of the outputs' gradients is clipped to within this of 0.
         update: With "step", gradients wait and add up until `self.optimizer` steps, or one that has `parameters()`.
+            They follow their IDs through eviction, and are not in checkpoints. If any is not finite, all are dropped.
         seed: A new row's weights depend only on this, the table's name and the ID.
         grad_scaler: The scaler of the loss, if any. Gradients are unscaled, and dropped if they overflowed.
+            Under the default `update`, dense weights still take that step if their own gradients are finite.
         clock: The time in seconds, for `ttl_seconds`. Read once for each training forward.
         spill: A folder on a local disk, or a `Spill`. Evicted rows go there, and come back when they are looked up.
     """
@@ -290,7 +293,8 @@ class DynamicTBE(Budgeted):
     def export(self, *, full: bool = False) -> Tensors:
         """The rows changed and the IDs evicted since the last export, for `ServingTBE.apply_export`.
 
-        The first export, and the first after a checkpoint was loaded, are full.
+        The first export, and the first after a checkpoint was loaded, are full. It is a copy in memory. Changes are
+        tracked for three followers, which are this method and the folders of `save_export`; more get full copies.
         """
         with self._access():
             return self._exporter.export(self.name, self._store, full=full)

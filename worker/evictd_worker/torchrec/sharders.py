@@ -158,6 +158,10 @@ class DynamicEmbeddingBagCollectionSharder(_DynamicSharder, EmbeddingBagCollecti
     or the path to it: its tables go where it says, and its dynamic ones are dynamic. `seed`, `grad_scaler`,
     `clock`, `update`, `weight_decay`, `weight_decay_mode`, `max_gradient` and `spill` are `DynamicTBE`'s, and other
     arguments, such as `fused_params`, are TorchRec's.
+
+    The config gives a table's data type, unless its `Table` asks for `torch.int8`. Weight decay follows FBGEMM: it is
+    decoupled under Adam, as `weight_decay_mode` says under row-wise Adagrad, and otherwise ignored with a warning. If
+    an earlier collection has a dynamic table of the same name, the later one is known as `PATH.NAME`.
     """
 
     def sharding_types(self, compute_device_type: str) -> list[str]:

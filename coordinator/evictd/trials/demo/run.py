@@ -1,4 +1,8 @@
-"""One run of the demo: start the processes, follow them, and check the daemon's figures against the tables."""
+"""One run of the demo: start the processes, follow them, and check the daemon's figures against the tables.
+
+Peak memory is the bytes of both ranks' tables after each step's lookups. The loss is the root mean squared error, with
+each batch scored before it is learned from, so after the first pass of a `--duration` it flatters the model.
+"""
 
 import json
 import os

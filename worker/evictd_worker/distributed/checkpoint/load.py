@@ -44,7 +44,11 @@ def load_checkpoint(
     Only a whole extra that is not named in `extra` is by default a warning. `strict=True` refuses that too.
 
     With `strict=False`, what matches is loaded and the rest is returned. A table then also takes the weights of one
-    with another optimizer, or of a static one.
+    with another optimizer, or of a static one. A static table that was sharded must have been saved by `dcp.save`.
+
+    Only if the storage fails after all was checked, or an extra's own `load_state_dict` raises, is the model left
+    partly loaded, and the error says so. A TBE that spills loads spilled rows straight to its disk, and is left empty
+    if they do not fit. Another TBE loads them into memory.
     """
     reader = path if isinstance(path, StorageReader) else FileSystemReader(folder.local_path(path))
     what = f"cannot load checkpoint {getattr(reader, 'checkpoint_id', path)}"

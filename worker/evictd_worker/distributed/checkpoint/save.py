@@ -49,6 +49,10 @@ def save_checkpoint(
     agent's does. If it fails, every rank raises, and the checkpoint that was at `path` is still whole.
 
     On several ranks it is refused in a signal's handler, and on another thread unless training waits for it.
+    Then all ranks must call from such a thread, within 20 seconds. To write in the background, use `dcp.async_save`.
+
+    With a storage writer other than `FileSystemWriter`, only the storage can make a save atomic, so save to a new place
+    each time. Sparse tensors are refused, and so is a `ZeroRedundancyOptimizer`, whose state is on one rank only.
     """
     writer = path if isinstance(path, StorageWriter) else FileSystemWriter(folder.local_path(path))
     what = f"cannot save checkpoint {getattr(writer, 'checkpoint_id', path)}"

@@ -51,6 +51,8 @@ def load_export(
     the place of the old rows; with `second_copy` it is built beside them, so that lookups need not wait for it.
 
     A damaged export raises `InputError` and changes nothing. A folder without one raises `FileNotFoundError`.
+    A server follows its folder wherever that leads, also back to an older export. It needs no right to write. Where
+    `flock` does not reach across hosts, a slow one can lose an old export, and then starts again from the new one.
     """
     folder, tbes, done = Path(folder), _serving_tbes(module), ExportReport(0)
     if _this_thread.held_still.keys() & tbes:
@@ -86,7 +88,7 @@ def load_export(
 def between_exports(module: torch.nn.Module) -> Iterator[None]:
     """Within it, all the module's `ServingTBE`s stay at one export. Other threads' lookups wait until it ends.
 
-    Give it the same module as `load_export`.
+    Give it the same module as `load_export`. Keep it short, and neither hand its lookups to a pool nor `await` in it.
     """
     tbes = Counter(_serving_tbes(module))
     with holding(tbes):

@@ -37,6 +37,10 @@ def save_export(
     All ranks call this together, between steps, with one folder that they all see. If it fails, it raises on all,
     and the next export makes up for it. A `topology` places plain `DynamicTBE`s, as the agent's does. With `full`,
     every reader takes a full copy.
+
+    After 128 deltas, or once they outweigh it, a new full copy replaces the old. Only evictd's own subfolders are ever
+    deleted, and none that a reader is on. Of two jobs that save to one folder at once, one raises an `OSError`. Plain
+    `DynamicTBE`s may split IDs in any way, but an ID in two shards is refused.
     """
     what = f"export to {folder}"
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()

@@ -1,6 +1,15 @@
 """When steps happened, by a clock that may jump.
 
-All that is decided here follows from the sequence of clock readings, which copies of a table share.
+All that is decided here follows from the sequence of clock readings, which copies of a table share. A *jump* is
+logged, and believed at the third reading in a row that shows it: after downtime a clock stays where it is.
+
+    jumps for one or two readings, or is not finite   rows expire again once the readings are sound
+    jumps ahead and stays, as after a pause           they have aged by the gap, and expire at the third step
+    moves in big steps, as event time can             they expire on time from the fourth reading
+    jumps back and stays                              they keep their ages, and age on by the new clock
+    was set back, and later jumps about as far ahead  they keep their ages, since that puts the clock right
+
+A clock that is wrongly ahead for three readings cannot be told from downtime. If that may be, use `ttl_steps`.
 """
 
 import logging

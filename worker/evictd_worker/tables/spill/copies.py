@@ -2,6 +2,9 @@
 
 A vote is part of each spill and each restore, which keeps the rows in memory equal at every step. Rows that a disk
 loses in between are taken from the others by `reconcile`.
+
+`state_dict()` and evaluation are no collectives. So the first raises for a column block that has lately lost rows, and
+in the second a row that one copy has just lost reads as zeros there, and whole in the others.
 """
 
 from typing import Protocol

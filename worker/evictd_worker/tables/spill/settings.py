@@ -14,8 +14,9 @@ class Spill:
 
     Args:
         folder: On a local disk. It is made if it is missing, and other jobs may share it.
-        min_free: The part of the disk that stays free. Past it, evicted rows are dropped.
-        timeout: The seconds that training waits for one read or write. Past it, the rows concerned are dropped.
+        min_free: The part of the disk that stays free. Past it, evicted rows are dropped. Merges need that room.
+        timeout: The seconds that training waits for one read or write. Past it, the rows concerned are dropped,
+            and the disk is left alone for at least as long again. Making a TBE and ending the process do wait for it.
     """
 
     folder: str | os.PathLike[str]
