@@ -5,6 +5,7 @@ import torch
 
 from evictd_core.tables import Placement
 from evictd_worker import DynamicTBE, Table
+from evictd_worker.stores import Steering
 from evictd_worker.tables.gradients import miss_costs
 
 pytestmark = pytest.mark.filterwarnings("ignore:evictd")
@@ -149,3 +150,15 @@ def test_a_sample_of_one_lookup_in_sixty_four_is_true_to_all_and_changes_no_row(
     for tbe in (tracked, untracked) * 8:
         loss_of(tbe({"t": ids})["t"]).backward()
     assert torch.equal(tracked.read("t")["weights"], untracked.read("t")["weights"])
+
+
+@pytest.mark.parametrize(("for_loss", "kept"), [((), 2), (("t",), 1)])
+def test_for_the_loss_a_well_trained_row_outlives_a_fresh_one(for_loss, kept):
+    tbe = DynamicTBE("tbe", [Table("t", 4)])
+    tbe.steer(Steering(for_loss=frozenset(for_loss)))
+    tbe.observe({"t": torch.tensor([1] * 16)})
+    for _ in range(24):
+        tbe.observe({"t": torch.tensor([], dtype=torch.int64)})
+    tbe.observe({"t": torch.tensor([2])})
+    tbe.evict({"t": 1})
+    assert tbe.ids("t").tolist() == [kept]

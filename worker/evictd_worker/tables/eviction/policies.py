@@ -27,7 +27,7 @@ from evictd_worker.tables.storage import (
 )
 
 # "blend" is sqrt(1 + lookups) / age. The cap lets a former favourite outlive a one-off only fourfold.
-# For the loss it has no root and a higher cap: a row that was trained more often is also worth more when it is hit.
+# For the loss it is lookups / age, with a higher cap: a row that was trained more often is worth more when it is hit.
 MOST_LOOKUPS, _MOST_LOOKUPS_FOR_LOSS = np.float32(32), np.float32(128)
 GRACE_STEPS = np.float32(8)
 
@@ -108,7 +108,7 @@ def is_blend(formula: Scalar) -> Scalar:
 def merit(formula: Scalar, lookups: Scalar) -> Scalar:
     """What a blend divides by a row's age."""
     if formula == BLEND_FOR_LOSS:
-        return np.float32(1) + min(lookups, _MOST_LOOKUPS_FOR_LOSS)
+        return max(np.float32(1), min(lookups, _MOST_LOOKUPS_FOR_LOSS))
     return np.sqrt(np.float32(1) + min(lookups, MOST_LOOKUPS))
 
 
