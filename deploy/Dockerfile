@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t evictd:0.1.0 .
-#   docker build -f deploy/Dockerfile -t evictd-trainer:0.1.0 --target trainer .
+#   docker build -f deploy/Dockerfile -t evictd:0.2.0 .
+#   docker build -f deploy/Dockerfile -t evictd-trainer:0.2.0 --target trainer .
 
 FROM python:3.11-slim AS wheel
 WORKDIR /src

@@ -163,7 +163,7 @@ def _parse_importance(value: object) -> float:
     raise InputError(f"{value!r} is not allowed; write a number from 0.000001 to 1000000, such as 2.5")
 
 
-_TABLE_KEYS: dict[str, Parser[Any]] = {
+_TABLE_PARSERS: dict[str, Parser[Any]] = {
     "importance": _parse_importance,
     "min_share": parse_size,
     "max_share": parse_size,
@@ -181,6 +181,7 @@ _PLAN_TABLE_KEYS = (
     *("sharding", "ranks", "dim", "rows", "kernel", "distinct_ids"),
     *("optimizer", "dtype", "pooling_factor", "cache_load_factor"),
 )
+TABLE_KEYS = (*_COUNT_KEYS, *_TABLE_PARSERS, *_PER_RANK_COUNT_KEYS, *_PLAN_TABLE_KEYS)
 
 
 def load_config(
@@ -257,7 +258,7 @@ def table_sections(root: Section) -> dict[str, Section]:
             check_name("table", name)
         except InputError as error:
             raise tables.error(name[:40], str(error)) from None
-        section.allow_only([*_COUNT_KEYS, *_TABLE_KEYS, *_PER_RANK_COUNT_KEYS, *_PLAN_TABLE_KEYS])
+        section.allow_only(TABLE_KEYS)
         if (normal := unicodedata.normalize("NFC", name)) in sections:
             raise tables.error(name, "is given twice")
         sections[normal] = section
@@ -275,7 +276,7 @@ def _read_table(section: Section) -> TableConfig:
     if trigger and keep and keep > trigger:
         raise section.error(keep_key, f"{keep:,} is above {trigger_key}; allowed: 1 to {trigger:,}")
     others: dict[str, Any] = {
-        key: section.get(key, parse) for key, parse in _TABLE_KEYS.items() if key in section.values
+        key: section.get(key, parse) for key, parse in _TABLE_PARSERS.items() if key in section.values
     }
     if others.get("min_share", 0) > others.get("max_share", LARGEST):
         raise section.error(

@@ -67,9 +67,8 @@ class Cluster:
     def kubectl(self, *arguments):
         return self.site.run(self.command(*arguments))
 
-    def create_namespace(self, name, level="restricted"):
-        """With this level of pod security enforced."""
-        labels = {f"pod-security.kubernetes.io/{mode}": level for mode in ("enforce", "warn")}
+    def create_namespace(self, name):
+        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
         metadata = {"name": name, "labels": labels}
         self.apply(name, json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}))
 

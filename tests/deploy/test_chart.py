@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from evictd.config import load_config
+from evictd.config import KEYS, TABLE_KEYS, load_config
 from tests.deploy.cluster import LocalPod
 from tests.deploy.helm import CHART, EXAMPLES, Helm
 from tests.deploy.local import DEPLOY
@@ -51,6 +51,15 @@ def test_the_chart_passes_lint_and_has_this_version(helm):
         ("ads", "config.memory_target=null", "config.memory_target is required"),
         ("ads", "config.memory_target=plenty", "memory_target"),
         ("ads", "config.memoryTarget=1GiB", "memoryTarget"),
+        ("ads", "config.memory_targt=1GiB", "memory_targt"),
+        ("ads", "config.tables.user.triger_count=5", "triger_count"),
+        ("ads", "config.split=adaptiv", "/config/split"),
+        ("ads", "config.job=2024", "/config/job"),
+        ("ads", "trainers.spill.size=1Gi,config.disk_target=600MiB", "over twice a node's part"),
+        ("ads", "trainers.env[0].name=EVICTD_START_TIMEOUT", "use trainers.startTimeout"),
+        ("ads", "trainers.volumes[0].name=scratch", "cannot use the name scratch"),
+        ("ads", r"daemon.podLabels.app\.kubernetes\.io/name=x", "podLabels cannot set"),
+        ("ads", "credentials.clientSecret=one,credentials.serverSecret=one", "must differ"),
         ("ads", "config.listen=0.0.0.0:1", "config.listen cannot be set"),
         ("ads", "trainers.gpu=8", "'gpu' not allowed"),
         ("ads", "trainers.nodes=0", "/trainers/nodes"),
@@ -71,6 +80,22 @@ def test_a_wrong_value_is_refused_by_name(helm, release, setting, complaint):
     result = helm.attempt("template", release, CHART, TARGET, f"--set=credentials.create=false,{setting}")
     assert result.returncode == 1
     assert complaint in result.stderr
+
+
+def test_the_schema_knows_the_keys_that_the_daemon_does():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["config"]
+    assert set(schema["propertyNames"]["enum"]) == {*KEYS, "version", "tables", "hosts", "model"}
+    assert set(schema["properties"]["tables"]["additionalProperties"]["propertyNames"]["enum"]) == set(
+        TABLE_KEYS
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "warns"), [("3.5GiB", False), ("auto", False), ("4g", True), (2**33, True)]
+)
+def test_a_target_beyond_the_trainers_limits_is_warned_of(helm, target, warns):
+    values = {"config": {"memory_target": target}, "trainers": {"nodes": 2}, "credentials": {"create": False}}
+    assert ("WARNING" in helm.run("install", "ads", CHART, "--dry-run=client", values=values)) == warns
 
 
 def test_the_daemon_reads_the_config_as_it_was_written(helm, tmp_path):

@@ -48,7 +48,7 @@ def made_by_jobset(jobset):
 def space(cluster, cluster_helm):
     (install,) = {re.search(r"#   helm (install .*)", text)[1] for text in TEXTS.values()}
     verb, release, chart, *flags = shlex.split(install)
-    cluster.create_namespace(NAMESPACE, level="baseline")
+    cluster.create_namespace(NAMESPACE)
     cluster_helm.run(verb, release, ROOT / chart, *flags, "--namespace", NAMESPACE)
     objects = [
         *made_by_the_training_operator(yaml.safe_load(TEXTS["pytorchjob"])),

@@ -4,6 +4,7 @@ The kustomize examples are written from the same templates, so test_kubernetes.p
 """
 
 import json
+from base64 import b64decode
 from itertools import product
 
 import pytest
@@ -17,12 +18,19 @@ pytestmark = pytest.mark.xdist_group("kubernetes")
 
 NAMESPACE = "shared"
 WATCHED = {"labels": {"release": "prometheus"}, "podMonitor": {"enabled": True}, "alerts": {"enabled": True}}
+DIGEST = "sha256:" + "0" * 64
+MARKED = {
+    "podLabels": {"team": "ranking"},
+    "podAnnotations": {"owner": "ranking"},
+    "image": {"digest": DIGEST, "pullPolicy": "Always"},
+}
 ON_GPUS = {
     "config": {"memory_target": "8MiB"},
     "credentials": {"create": False, "clientSecret": "own-client", "serverSecret": "own-server"},
-    "daemon": {"stateClaim": "overrides", "nodeSelector": {"pool": "small"}},
+    "daemon": {"stateClaim": "overrides", "nodeSelector": {"pool": "small"}, **MARKED},
     "imagePullSecrets": [{"name": "registry"}],
     "trainers": {
+        **MARKED,
         "gpus": 4,
         "spill": {"size": "100Gi", "storageClass": "local-ssd"},
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
@@ -131,6 +139,13 @@ def test_values_for_gpus_and_spill_reach_the_trainers_pod(space):
     assert {"name": "state", "persistentVolumeClaim": {"claimName": "overrides"}} in coordinator["volumes"]
 
 
+def test_labels_annotations_and_digests_reach_both_pods(space):
+    for pod in (trainer_of(space, "evictd"), space.get("Pod", "evictd-evictd-0")):
+        (container,), about = containers(pod), pod["metadata"]
+        assert about["labels"]["team"] == about["annotations"]["owner"] == "ranking"
+        assert (container["image"].partition("@")[2], container["imagePullPolicy"]) == (DIGEST, "Always")
+
+
 def test_each_release_is_scraped_and_watched_as_the_whole_cluster_would_be(space):
     whole = yaml.safe_load((DEPLOY / "prometheus/pod-monitor.yaml").read_text())["spec"]
     for release in RELEASES:
@@ -151,3 +166,21 @@ def test_an_upgrade_changes_the_config_and_keeps_the_credentials(cluster, cluste
     assert "6MiB" in upgraded.get("ConfigMap", "ads-evictd")["data"]["evictd.toml"]
     for name in ("ads-evictd-client", "ads-evictd-server"):
         assert upgraded.get("Secret", name)["data"] == space.get("Secret", name)["data"]
+
+
+def test_a_rotated_token_outlasts_a_rollback_and_the_end_of_credentials_create(cluster, cluster_helm):
+    cluster.create_namespace("rotating")
+    where, secret = ("--namespace", "rotating"), ("secret", "ads-evictd-client")
+    cluster_helm.run(
+        "install", "ads", CHART, *where, "--set=config.memory_target=4MiB,trainers.enabled=false"
+    )
+    cluster.kubectl("patch", *secret, *where, '--patch={"stringData": {"token": "new"}}')
+    cluster_helm.run("upgrade", "ads", CHART, *where, "--reuse-values", "--set=credentials.create=false")
+    cluster_helm.run("rollback", "ads", "1", *where)
+    assert b64decode(cluster.kubectl("get", *secret, *where, "--output=jsonpath={.data.token}")) == b"new"
+
+    cluster.kubectl("delete", "secret", "ads-evictd-server", *where)
+    assert (
+        "only one of the Secrets"
+        in cluster_helm.attempt("upgrade", "ads", CHART, *where, "--reuse-values").stderr
+    )

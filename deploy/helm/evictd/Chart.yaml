@@ -2,5 +2,5 @@ apiVersion: v2
 name: evictd
 description: Holds the embedding tables of a training job to one memory budget
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0

@@ -20,12 +20,16 @@ daemon:
   image:
     repository: evictd
     tag: ""  # the chart's appVersion
+    digest: ""
+    pullPolicy: ""
   resources:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 512Mi}
   # A PersistentVolumeClaim of this release's own. Without one, an operator's overrides go with the pod.
   stateClaim: ""
   # For the coordinator's pod.
+  podLabels: {}
+  podAnnotations: {}
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -33,9 +37,10 @@ daemon:
 
 # For a coordinator. Trainers get only the client Secret.
 credentials:
-  # Make two tokens and a certificate for 825 days, and keep them through upgrades. `helm template`, and so
-  # Argo CD, would make new ones each time. There, turn this off and bring Secrets: deploy/make-credentials.sh
-  # writes their files, given the host name RELEASE-evictd.
+  # Make two tokens and a certificate for 825 days, unless the Secrets exist. They are yours from then on: no upgrade,
+  # rollback or uninstall touches them, so edit them to rotate, and delete them when the job is gone.
+  # `helm template`, and so Argo CD, would make new ones each time. There, turn this off and bring Secrets:
+  # deploy/make-credentials.sh writes their files, given the host name RELEASE-evictd.
   create: true
   clientSecret: ""  # holds ca.crt and token; RELEASE-evictd-client if empty
   serverSecret: ""  # holds tls.crt, tls.key and operator-token; RELEASE-evictd-server if empty
@@ -47,6 +52,8 @@ trainers:
   image:
     repository: evictd-trainer
     tag: ""  # the chart's appVersion
+    digest: ""
+    pullPolicy: ""
   args: [/opt/evictd/train.py]  # what follows torchrun's flags for nodes and processes
   nodes: 1
   gpus: 0  # on each node
@@ -70,6 +77,8 @@ trainers:
   volumeMounts: []
   serviceAccountName: ""
   runtimeClassName: ""
+  podLabels: {}
+  podAnnotations: {}
   nodeSelector: {}
   tolerations: []
   affinity: {}

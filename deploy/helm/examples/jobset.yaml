@@ -23,9 +23,11 @@ spec:
                 app.kubernetes.io/part-of: evictd
             spec:
               restartPolicy: Never
+              securityContext:
+                {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
               containers:
                 - name: trainer
-                  image: evictd-trainer:0.1.0
+                  image: evictd-trainer:0.2.0
                   command:
                     - torchrun
                     - --nnodes=2
@@ -40,6 +42,7 @@ spec:
                     - {name: EVICTD_TOKEN_FILE, value: /run/evictd/client/token}
                     - {name: EVICTD_REQUIRED, value: "1"}
                     - {name: EVICTD_START_TIMEOUT, value: "600"}
+                  securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
                   resources:
                     limits: {memory: 2Gi}
                   volumeMounts:

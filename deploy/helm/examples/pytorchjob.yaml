@@ -19,9 +19,11 @@ spec:
             app.kubernetes.io/instance: ranker
             app.kubernetes.io/part-of: evictd
         spec:
+          securityContext:
+            {runAsNonRoot: true, runAsUser: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
           containers:
             - name: pytorch  # the operator requires this name
-              image: evictd-trainer:0.1.0
+              image: evictd-trainer:0.2.0
               command: [torchrun, /opt/evictd/train.py]  # it reads the PET_ variables that the operator sets
               env:
                 - {name: EVICTD_ADDRESS, value: "ranker-evictd:7451"}
@@ -29,6 +31,7 @@ spec:
                 - {name: EVICTD_TOKEN_FILE, value: /run/evictd/client/token}
                 - {name: EVICTD_REQUIRED, value: "1"}
                 - {name: EVICTD_START_TIMEOUT, value: "600"}
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               resources:
                 limits: {memory: 2Gi}
               volumeMounts:

@@ -42,7 +42,7 @@ spec:
 
       containers:
         - name: evictd
-          image: "evictd:0.1.0"
+          image: "evictd:0.2.0"
           args:
             - serve
             - --config=/etc/evictd/evictd.toml

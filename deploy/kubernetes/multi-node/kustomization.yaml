@@ -10,8 +10,8 @@ labels:
       app.kubernetes.io/part-of: evictd
 
 images:
-  - {name: evictd, newTag: 0.1.0}
-  - {name: evictd-trainer, newTag: 0.1.0}
+  - {name: evictd, newTag: 0.2.0}
+  - {name: evictd-trainer, newTag: 0.2.0}
 
 resources:
   - coordinator.yaml

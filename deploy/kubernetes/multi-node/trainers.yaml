@@ -42,7 +42,7 @@ spec:
 
       containers:
         - name: trainer
-          image: "evictd-trainer:0.1.0"
+          image: "evictd-trainer:0.2.0"
           command:
             - torchrun
             - --nnodes=2

@@ -25,7 +25,7 @@ spec:
 
       initContainers:
         - name: evictd
-          image: "evictd:0.1.0"
+          image: "evictd:0.2.0"
           # Makes it a sidecar: it starts before the trainers, restarts alone, and stops when they are done.
           restartPolicy: Always
           args:
@@ -62,7 +62,7 @@ spec:
 
       containers:
         - name: trainer
-          image: "evictd-trainer:0.1.0"
+          image: "evictd-trainer:0.2.0"
           command:
             - torchrun
             - --nproc-per-node=2

@@ -7,7 +7,7 @@ A chart that depends on this one can put them in a pod of its own, as deploy/hel
 {{- $sidecar := eq .Values.mode "sidecar" -}}
 {{- $prefix := include "evictd.volumePrefix" . -}}
 - name: evictd
-  image: {{ include "evictd.image" (list . .Values.daemon) }}
+  {{- include "evictd.image" (list . .Values.daemon) | nindent 2 }}
   {{- if $sidecar }}
   # Makes it a sidecar: it starts before the trainers, restarts alone, and stops when they are done.
   restartPolicy: Always

@@ -22,7 +22,11 @@ imagePullSecrets:
 {{/* Takes the same. */}}
 {{- define "evictd.image" -}}
 {{- $image := (last .).image -}}
-{{ printf "%s:%s" $image.repository ($image.tag | default (first .).Chart.AppVersion) | quote }}
+{{- $name := printf "%s:%s" $image.repository ($image.tag | default (first .).Chart.AppVersion) -}}
+image: {{ compact (list $name $image.digest) | join "@" | quote }}
+{{- with $image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
 {{- end }}
 
 {{- define "evictd.containerSecurity" -}}

@@ -22,7 +22,15 @@
       {{- fail (printf "%q cannot name a Service; start with a letter, and use only a-z, 0-9 and -" .) }}
     {{- end }}
   {{- end }}
-  {{- if gt (len $name) 52 }}
+  {{- if eq (include "evictd.clientSecret" .) (include "evictd.serverSecret" .) }}
+    {{- fail "credentials.clientSecret and serverSecret must differ, since trainers can read all of the first" }}
+  {{- end }}
+  {{- range $key, $_ := merge (dict) $values.daemon.podLabels $values.trainers.podLabels }}
+    {{- if hasKey (include "evictd.labels" $ | fromYaml) $key }}
+      {{- fail (printf "podLabels cannot set %s, by which the chart selects its pods" $key) }}
+    {{- end }}
+  {{- end }}
+  {{- if and (eq $values.mode "coordinator") (gt (len $name) 52) }}
     {{- fail (printf "%q is longer than the 52 characters of a StatefulSet's name; shorten the release's name, or set fullnameOverride" $name) }}
   {{- end }}
 
@@ -39,6 +47,20 @@
     {{- end }}
     {{- if and $spill.size (not $spill.storageClass) (not $values.config.disk_target) }}
       {{- fail "the kubelet evicts a pod that outgrows trainers.spill.size; set config.disk_target, or trainers.spill.storageClass" }}
+    {{- end }}
+    {{- $files := divf (include "evictd.bytes" $values.config.disk_target) $values.trainers.nodes | mulf 2 }}
+    {{- if and $spill.size (not $spill.storageClass) (gt $files (include "evictd.bytes" $spill.size | float64)) }}
+      {{- fail "the kubelet evicts a pod that outgrows trainers.spill.size; make it over twice a node's part of config.disk_target" }}
+    {{- end }}
+    {{- range $values.trainers.env }}
+      {{- if contains (printf "{name: %s," .name) (include "evictd.trainerEnv" $) }}
+        {{- fail (printf "trainers.env cannot set %s, which the chart sets; for the timeout, use trainers.startTimeout" .name) }}
+      {{- end }}
+    {{- end }}
+    {{- range $values.trainers.volumes }}
+      {{- if has .name (list "scratch" "spill" "shared-memory" "evictd-client" "evictd-config" "evictd-state") }}
+        {{- fail (printf "trainers.volumes cannot use the name %s, which the chart keeps for its own" .name) }}
+      {{- end }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -30,10 +30,17 @@ spec:
     metadata:
       labels:
         {{- include "evictd.labels" . | nindent 8 }}
+        {{- with .Values.daemon.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- $annotations := .Values.daemon.podAnnotations | default dict | deepCopy }}
+      {{- /* The daemon reads these only at its start, so a change must replace the pod. */}}
       {{- with pick .Values.config "observe" "job" "log_format" }}
+      {{- $_ := set $annotations "evictd/restart-settings" (toJson .) }}
+      {{- end }}
+      {{- with $annotations }}
       annotations:
-        # The daemon reads these only at its start, so a change must replace the pod.
-        evictd/restart-settings: {{ toJson . | quote }}
+        {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       {{- include "evictd.podSettings" (list . .Values.daemon) | nindent 6 }}

@@ -37,6 +37,13 @@ spec:
     metadata:
       labels:
         {{- include "evictd.trainerLabels" . | nindent 8 }}
+        {{- with $trainers.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with $trainers.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       {{- if not $sidecar }}
       subdomain: {{ quote $name }}
@@ -51,7 +58,7 @@ spec:
 
       containers:
         - name: trainer
-          image: {{ include "evictd.image" (list . $trainers) }}
+          {{- include "evictd.image" (list . $trainers) | nindent 10 }}
           command:
             - torchrun
             {{- if not $sidecar }}

@@ -1,6 +1,6 @@
 # A chart of your own that puts the sidecar in its pod. Run `helm dependency update` here, then install it.
 apiVersion: v2
 name: own-chart
-version: 0.1.0
+version: 0.2.0
 dependencies:
-  - {name: evictd, version: 0.1.0, repository: "file://../../evictd"}
+  - {name: evictd, version: 0.2.0, repository: "file://../../evictd"}

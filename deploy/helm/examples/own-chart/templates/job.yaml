@@ -10,12 +10,15 @@ spec:
         {{- include "evictd.releaseLabels" $evictd | nindent 8 }}
     spec:
       restartPolicy: Never
+      securityContext:
+        {{- toYaml $evictd.Values.podSecurityContext | nindent 8 }}
       initContainers:
         {{- include "evictd.container" $evictd | nindent 8 }}
       containers:
         - name: trainer
-          image: evictd-trainer:0.1.0
+          image: evictd-trainer:0.2.0
           command: [python, /opt/evictd/train.py]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           env:
             {{- include "evictd.trainerEnv" $evictd | nindent 12 }}
       volumes:
