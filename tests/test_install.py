@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from evictd.cli import installing
+from evictd_core import installing
 from evictd_core.errors import InputError
 from evictd_worker.tables.native.cache import VERSION
 from tests.support.daemon import Daemon
@@ -98,6 +98,8 @@ def test_from_a_wheel_it_serves_bare_and_after_its_own_advice_it_trains(tmp_path
     check_that_it_serves_bare(user)
     assert "replay" in user.run(*user.evictd, "--help").stdout
     assert advice_for(user, "replay", "log.csv", "--id-columns", "a").endswith(shlex.join(EXTRA))
+    imported = user.run(tmp_path / "env/bin/python", "-c", "from evictd_worker import Table", check=False)
+    assert f"pip install {shlex.quote(EXTRA[0])}" in imported.stderr.splitlines()[-1]
 
     lend_packages(site, but="xxhash")
     user.run("sh", "-c", advice_for(user, "demo"))

@@ -5,8 +5,9 @@ the worst case each TBE's shares all go to the table of which a rank holds most,
 and ceiling. That is the *bound*. The *hard bound* trusts nothing but the allowances, whose sum is the ceiling.
 
 Both assume that every worker has connected, and that a loaded checkpoint is within them. The bound also assumes that
-the job grows by less than the gap while a command is on its way. Any table may take the whole target if shares are
-adaptive, there is a cooldown, or a table has no `tbe` in the file.
+the job grows by less than the gap while a command is on its way, and that no rank leaves, since the shares of tables
+that only it held go to the others. Any table may take the whole target if shares are adaptive, there is a cooldown, or
+a table has no `tbe` in the file.
 """
 
 import math

@@ -205,7 +205,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "The coordinator of {{ $labels.job }} refused its new config, and runs on the old one."
+          summary: "The coordinator of {{ $labels.job }} refused its new config or credentials, and runs on the old ones."
           runbook: docs/runbook.md#evictdconfigreloadfailed
 
       # An override outlasts restarts, and silently outranks whatever is put in the config later.

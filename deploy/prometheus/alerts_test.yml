@@ -418,7 +418,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: ads}
             exp_annotations:
-              summary: The coordinator of ads refused its new config, and runs on the old one.
+              summary: The coordinator of ads refused its new config or credentials, and runs on the old ones.
               runbook: docs/runbook.md#evictdconfigreloadfailed
       - {alertname: EvictdConfigReloadFailed, eval_time: 6m}
 

@@ -10,6 +10,7 @@ from tests.deploy.test_dashboard import PANELS, filled_in
 from tests.deploy.test_monitoring import choose_variables
 from tests.support.programs import ROOT, program
 
+FINISHED = ROOT / "examples/tutorial.py"
 BLOCKS = re.compile(r"[Ss]ave\sthis\sas\s`(\S+)`|```(\w+)\n(.*?)```", re.S)
 
 
@@ -63,3 +64,4 @@ def test_the_tutorial_leads_to_a_budget_a_checkpoint_a_dashboard_and_serving(sit
     assert shell.output.endswith("[1.0, 0.0]\n")
     assert "`[1.0, 0.0]`" in page
     assert "Warning" not in shell.output
+    assert (site.folder / "train.py").read_text() == site.addresses("here", FINISHED.read_text())

@@ -65,6 +65,7 @@ def test_the_history_outlasts_a_stop_and_a_crash_and_released_clients_read_it(tm
         assert "item: 50 IDs, keep 7" in released("history").stdout
 
         wait_until(lambda: file.read_bytes() != stopped, "the new daemon's first write")
+        assert not daemon.events("restarted_after_a_crash")
         with rejoin():
             assert run(daemon, "evict", "item", "--keep", "1").stdout.startswith("#7 ")
             daemon.kill()
@@ -74,6 +75,17 @@ def test_the_history_outlasts_a_stop_and_a_crash_and_released_clients_read_it(tm
                 "decisions"
             ]
         assert (daemon.history()[0].victims["item"].freed, decision["id"] > 7) == (43, True)
+        assert "restarted after a crash" in run(daemon, "history").stdout
+
+
+def test_a_new_target_says_that_it_lifts_an_operators_ceiling(tmp_path):
+    with Daemon("--memory-target", "1MiB", "--state-file", tmp_path / "state") as daemon:
+        assert not run(daemon, "set-target", "--ceiling", "3MiB").stderr
+        assert (
+            "ceiling of 3.0 MiB that an operator had set is lifted"
+            in run(daemon, "set-target", "2MiB").stderr
+        )
+        assert not run(daemon, "set-target", "1MiB").stderr
 
 
 def test_the_log_level_holds_from_the_start_and_follows_a_reload(tmp_path):

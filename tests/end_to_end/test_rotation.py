@@ -34,7 +34,7 @@ def logged(daemon, event, change, *, hang_up=True, saying=""):
     return wait_until(lambda: [e for e in daemon.events(event)[earlier:] if saying in str(e)], event)[0]
 
 
-def test_tokens_overlap_and_a_removed_one_ends_its_streams(tmp_path):
+def test_tokens_overlap_and_a_removed_one_ends_its_streams(tmp_path, caplog):
     own = Secret(tmp_path / "daemon", token="old-5ecret", operator="first-5ecret")
     theirs = Secret(tmp_path / "workers", stale="old-5ecret", fresh="old-5ecret", operator="first-5ecret")
     flags = "--memory-target", "1MiB", "--token-file", own.token, "--operator-token-file", own.operator
@@ -75,6 +75,8 @@ def test_tokens_overlap_and_a_removed_one_ends_its_streams(tmp_path):
             wait_until(lambda: daemon.events("worker_returned") and daemon.events("refused"), "both to call")
             assert [event["rank"] for event in daemon.events("worker_returned")] == [1]
             assert (stale.connected, late.connected) == (False, True)
+            wait_until(lambda: "the token is wrong" in caplog.text, "the stale rank's warning")
+            assert caplog.text.count("cut off from") == 1, "the rank with the new token says nothing"
             watching.call(CHANGE)  # it began with the first of the operator's tokens
             assert not any("refused" in warning for warning in watching.status().warnings)
         assert "5ecret" not in "".join(daemon.lines) + str(watching.call(operator.GetHistoryRequest()))

@@ -96,6 +96,12 @@ def without_tls(folder):
             own.update(config='memory_target = "2MiB"')
             stage.reload(lambda: daemon.events("config_reloaded"))
 
+        own.update(token="")
+        stage.reload(lambda: daemon.events("tokens_refused"))
+        with stage.curing("EvictdConfigReloadFailed", "mend the credentials"):
+            own.update(token="right")
+            stage.reload(lambda: daemon.events("tokens_accepted"))
+
         deaf.bind(("127.0.0.1", 0))
         daemon.metrics_address = f"127.0.0.1:{deaf.getsockname()[1]}"
         with stage.curing("EvictdCoordinatorDown", "point the scrape at `--metrics-listen`"):

@@ -186,6 +186,26 @@ def test_with_a_disk_only_first_sightings_miss_until_its_target_is_passed(log, t
     assert "--disk-target needs --spill" in replay(log, "--disk-target", "1MiB").stderr
 
 
+def test_a_config_that_is_replaced_is_kept(log, tmp_path):
+    (path := tmp_path / "evictd.toml").write_text(mine := 'memory_target = "10GiB"')
+    for size in ("16KiB", "16KiB", "32KiB"):
+        result = replay(log, "--memory-target", size, "--max-miss-rate", "1", "--write-config", path)
+    first, second = sorted(tmp_path.glob("evictd.toml.*"))
+    assert (first.read_text(), "16KiB" in second.read_text(), "32KiB" in path.read_text()) == (
+        mine,
+        True,
+        True,
+    )
+    assert second.name in result.stderr
+
+
+def test_many_alike_columns_are_told_of_once(tmp_path):
+    (log := tmp_path / "log.csv").write_text("a,b,c,d,e\n" + "1,,,,\n1,2,3,4,5\n" * 9)
+    result = replay(log, "--memory-target", "1MiB", columns="a,b,c,d,e")
+    assert "look nothing up in it; 3 more columns have empty cells too" in result.stderr
+    assert "66 B in each table" in result.stdout
+
+
 def test_no_config_is_written_for_a_rate_that_no_budget_meets(log, tmp_path):
     result = replay(
         log, "--memory-target", "16KiB", "--max-miss-rate", "1%", "--write-config", tmp_path / "c.toml"

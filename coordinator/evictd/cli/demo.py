@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from evictd.cli import trials
-from evictd.cli.installing import require_worker_extra
 from evictd.cli.output import console, json_option, print_json
 from evictd.config import KEYS
 from evictd.trials.demo.processes import DemoError
 from evictd_core.errors import InputError, printable
+from evictd_core.installing import require_worker_extra
 from evictd_core.units import parse_duration, parse_size
 
 DEFAULT_TARGET = "512KiB"

@@ -58,7 +58,9 @@ def _when(time: float) -> str:
 
 def _describe_event(event: operator.Event) -> Iterator[Text]:
     heading = printable(f"{_when(event.time)}  {event.name.replace('_', ' ')}")
-    details = ", ".join(f"{key} {_detail(key, value)}" for key, value in sorted(event.details.items()))
+    details = ", ".join(
+        f"{key} {_detail(key, value)}" for key, value in sorted(event.details.items()) if value
+    )
     yield Text.assemble(
         (heading, "bold yellow" if event.warning else "bold"), printable(f"  {details}".rstrip())
     )

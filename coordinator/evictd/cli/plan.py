@@ -153,9 +153,10 @@ def _show_bounds(screen: Console, bounds: Bounds, hosts: Hosts) -> None:
     screen.print(f"\nUpper bounds on DDR, under a ceiling of {format_size(bounds.ceiling)}", style="bold")
     screen.print(grid(("", "dynamic", "bound", "of usable", "hard bound"), rows))
     screen.print(
-        "The bound lets a table take all the room of its TBE. It assumes that the job\n"
-        "grows by less than ceiling − target while an eviction is on its way, and that\n"
-        f"no row shard holds over {bounds.row_skew:,g}× an even part. The hard bound assumes neither."
+        "The bound lets a table take all the room of its TBE. It assumes that every rank\n"
+        "stays in the job, that the job grows by less than ceiling − target while an\n"
+        f"eviction is on its way, and that no row shard is over {bounds.row_skew:,g}× an even part.\n"
+        "The hard bound assumes none of that. Neither counts the trainers' own processes."
     )
 
 

@@ -1,15 +1,15 @@
 """`evictd replay`."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import groupby, product
+from itertools import count, groupby, product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from evictd.cli import trials
-from evictd.cli.installing import require_worker_extra
 from evictd.cli.output import console, grid, json_option, print_json
 from evictd.config import KEYS, Config, load_config
 from evictd.trials.replay import options
@@ -17,6 +17,7 @@ from evictd.trials.replay.config_text import config_text
 from evictd.trials.replay.report import report as report_page
 from evictd.trials.replay.results import DISK_HEADERS, FIGURE_HEADERS, Run, Unlimited, disk_rows, figure_rows
 from evictd_core.errors import InputError, printable
+from evictd_core.installing import require_worker_extra
 from evictd_core.units import format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
@@ -191,7 +192,8 @@ def replay(
     if report:
         _write(report, report_page(log.name, facts + verdict, runs, unlimited, chosen))
     if chosen and write_config:
-        _write(write_config, config_text(chosen))
+        _keep_a_copy(write_config, text := config_text(chosen))
+        _write(write_config, text)
     if goal is not None and not chosen:
         best = min(runs, key=lambda run: run.miss_rate)
         trials.fail(
@@ -208,6 +210,8 @@ def _batches(events: "EventFile", size: int, doing: str) -> Iterator[dict[str, "
 
 def _facts(events: int, batch_size: int, run: Run, unlimited: Unlimited | None) -> list[str]:
     rows = ", ".join(f"{name} {table.row_bytes:,} B" for name, table in run.tables.items())
+    if len(run.tables) > 3 and len(sizes := {table.row_bytes for table in run.tables.values()}) == 1:
+        rows = f"{sizes.pop():,} B in each table"
     facts = [f"{events:,} events in batches of {batch_size:,}. With {run.optimizer}, a row takes: {rows}."]
     if unlimited:
         facts.append(
@@ -237,6 +241,17 @@ def _by_budget(runs: Sequence[Run], rows_of: Callable[[Run], list[list[str]]]) -
         rows.append([format_size(run.memory_target), *totals])
         rows += [[f"  {name}", *figures] for name, *figures in tables]
     return rows
+
+
+def _keep_a_copy(path: Path, new_text: str) -> None:
+    """The config that is replaced may have been written by hand."""
+    try:
+        if path.is_file() and path.read_bytes() not in (b"", new_text.encode()):
+            copies = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
+            copy = shutil.copy2(path, next(copy for copy in copies if not copy.exists()))
+            trials.note(f"{path} is replaced, and what it held is kept as {copy}")
+    except OSError as error:
+        raise InputError(f"{path}: no copy of it can be kept: {error.strerror}") from None
 
 
 def _write(path: Path, text: str) -> None:

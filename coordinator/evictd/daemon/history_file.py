@@ -63,7 +63,12 @@ class HistoryFile:
         except OSError as error:
             return self._set_aside("damaged", f"it cannot be read: {error.strerror}")
         self._journal.last_id = max([self._journal.last_id, *(each.id for each in stored.decisions)])
-        return self._journal.archive.restore(stored)
+        self._journal.archive.restore(stored)
+        starts_and_stops = [event for event in stored.events if event.name in ("listening", "stopping")]
+        if starts_and_stops and max(starts_and_stops, key=lambda event: event.time).name == "listening":
+            lost = f"up to {ROUTINE_DELAY:g} s of routine entries; decision IDs skip ahead"
+            self._journal.warn("restarted_after_a_crash", lost=lost)
+        return None
 
     async def keep_up(self, stopped: asyncio.Event) -> None:
         """Store what is new until `stopped`, and then once more."""

@@ -59,7 +59,7 @@ class Reading:
             journal.share_moves,
             machine.job.commands.pending,
             journal.latency.copy(),
-            not journal.config_problem,
+            not (journal.config_problem or journal.credential_problems),
             journal.certificate_expiry,
         )
 
@@ -90,7 +90,7 @@ def _job(reading: Reading) -> Iterator[Metric]:
         ),
         (
             "config_reload_successful",
-            "0 while the config file holds a refused change.",
+            "0 while the config file, or a file of credentials, holds a refused change.",
             reading.config_is_loaded,
         ),
     ):

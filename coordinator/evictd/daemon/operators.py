@@ -93,8 +93,14 @@ class Operators:
             ceiling=request.ceiling or None,
             paused=self._machine.overrides.paused,
         )
+        lifted = self._machine.overrides.ceiling if request.memory_target and not request.ceiling else 0
         stored, job = self._override(overrides, force=request.force), self._machine.job
         warning = beyond_hosts(job) if job.roster.workers else _beyond_own_host(request.memory_target)
+        if lifted:
+            gone = (
+                f"the ceiling of {format_size(lifted)} that an operator had set is lifted; --ceiling sets one"
+            )
+            warning = "; ".join(filter(None, (warning, gone)))
         return operator.SetTargetResponse(stored=stored, warning=warning)
 
     def ClearOverrides(self, _request: operator.ClearOverridesRequest) -> operator.ClearOverridesResponse:

@@ -55,7 +55,8 @@ class Rotation:
                 journal.warn(f"{watched.name}_refused", cause=str(error))
             problems[watched.name] = str(error)
             return False
-        problems.pop(watched.name, None)
+        if problems.pop(watched.name, None) and not changes:
+            journal.info(f"{watched.name}_accepted")
         if changes:
             self._note_expiry()
             journal.info(f"{watched.name}_rotated", **changes, streams_ended=self._streams.end_unwelcome())

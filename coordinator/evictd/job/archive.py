@@ -25,7 +25,8 @@ _LONGEST_DETAIL = 1000
 _ROUTINE_REASONS = {Reason.ID_COUNT, Reason.MEMORY, Reason.STEPS, Reason.LOCAL, Reason.DISK}
 _NOTABLE_EVENTS = {
     *("listening", "stopping", "job_started", "overridden", "rank_removed", "config_reloaded"),
-    *("tokens_rotated", "certificates_rotated", "settings_applied", "host_recovered", "disk_recovered"),
+    *("tokens_rotated", "certificates_rotated", "tokens_accepted", "certificates_accepted"),
+    *("settings_applied", "host_recovered", "disk_recovered"),
 }
 """Those that are kept although they are no warnings."""
 

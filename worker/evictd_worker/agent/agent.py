@@ -49,9 +49,8 @@ class Agent:
         start_timeout: Seconds to wait for the first allowance. Default: `EVICTD_START_TIMEOUT`, or 10.
         required: If no allowance comes, raise InputError with the cause, instead of warning and training without
             a budget. A coordinator that is lost later never raises. Default: `EVICTD_REQUIRED`, or False.
-        offline_limit: Bytes that the tables may hold until a coordinator has been reached, such as "2GiB". Until
-            then the tables' own trigger counts hold too, or about its size for a table restored with over twice as
-            many.
+        offline_limit: Bytes that the tables may hold until a coordinator has been reached, such as "2GiB". Their own
+            trigger counts hold until then too; a table restored with over twice as many rows stays near its size.
     """
 
     def __init__(

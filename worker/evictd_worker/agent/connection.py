@@ -117,7 +117,9 @@ class Connection:
                 self._news.notify_all()
             if self._closing.is_set():
                 return
-            self._note_failure(code, self._explain(code, problem, answered=answered))
+            # A rotation ends the streams of the old credentials, and the files may well hold new ones.
+            if not (answered and code is grpc.StatusCode.UNAUTHENTICATED):
+                self._note_failure(code, self._explain(code, problem, answered=answered))
             delay = 0.05 if answered and code in _PASSING else min(2 * delay, 1.0)
             self._closing.wait(delay * self._jitter.uniform(0.5, 1))
 
@@ -186,7 +188,11 @@ class Connection:
 
     def _explain(self, code: grpc.StatusCode, details: str, *, answered: bool) -> Diagnosis:
         """It may probe the address, so it runs without the lock."""
-        if code is grpc.StatusCode.UNAUTHENTICATED and not self._credentials.token_file:
+        if (
+            code is grpc.StatusCode.UNAUTHENTICATED
+            and "token" in details
+            and not self._credentials.token_file
+        ):
             details += "; set EVICTD_TOKEN_FILE"
         elif code is grpc.StatusCode.UNIMPLEMENTED and "protocol" not in details:
             details = "what answers there is no evictd"

@@ -11,6 +11,11 @@ stored, and `native/` how kernels are compiled and run.
 A kernel serves all tables in one call. `tests/worker/tables/reference.py` is a plain model that pins the results.
 """
 
+from evictd_core.installing import FOR_TABLES, require_worker_extra
+
+require_worker_extra(__name__, FOR_TABLES, ModuleNotFoundError)
+
+# ruff: noqa: E402
 from evictd_worker.tables.config import Table
 from evictd_worker.tables.serving import ServingTBE
 from evictd_worker.tables.spill.settings import Spill

@@ -83,13 +83,12 @@ class IdColumn:
     def is_empty(self) -> bool:
         return self._empty == self._rows
 
+    def empty_note(self) -> str:
+        note = f"column {self._name!r} is empty in {self._empty:,} of {self._rows:,} rows, which look nothing up in it"
+        return note if self._empty else ""
+
     def notes(self) -> list[str]:
         notes = []
-        if self._empty:
-            notes.append(
-                f"column {self._name!r} is empty in {self._empty:,} of {self._rows:,} rows, "
-                "which look nothing up in it"
-            )
         is_hexadecimal = self._all_hexadecimal and len(self._categories) > 1
         if self._categories and all(text[0] + text[-1] == "[]" for text in self._categories if text):
             notes.append(f"{self._first_text} is one ID; only a Parquet column of lists is read as bags")

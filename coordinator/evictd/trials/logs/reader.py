@@ -96,7 +96,12 @@ class _Reading:
             events.reorder(np.argsort(np.fromfile(times_path), kind="stable"))
             self._notes.append(f"the rows were not in order of {self._time!r}, and have been sorted")
         times_path.unlink()
-        return Log(events, (*self._notes, *(note for ids in self._ids.values() for note in ids.notes())))
+        empty = [note for ids in self._ids.values() if (note := ids.empty_note())]
+        if len(empty) > 3:
+            empty = [f"{empty[0]}; {len(empty) - 1} more columns have empty cells too"]
+        return Log(
+            events, (*self._notes, *empty, *(note for ids in self._ids.values() for note in ids.notes()))
+        )
 
     def _check_whole(self, events: EventFile) -> None:
         if not events.events:

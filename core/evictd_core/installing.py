@@ -1,23 +1,27 @@
-"""Telling a user how to get the packages that a command lacks."""
+"""Telling a user how to get the packages of the worker extra."""
 
 import re
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 
 from evictd_core.errors import InputError
 
-WORKER_EXTRA = ("numba", "pyarrow", "torch", "xxhash")
+FOR_TABLES = ("numba", "torch", "xxhash")
+WORKER_EXTRA = tuple(sorted((*FOR_TABLES, "pyarrow")))
 
 
-def require_worker_extra(command: str) -> None:
+def require_worker_extra(
+    user: str, packages: Sequence[str] = WORKER_EXTRA, error: type[Exception] = InputError
+) -> None:
     """The advice names the packages and not the extra, since evictd is on no index."""
-    if missing := [name for name in WORKER_EXTRA if not find_spec(name)]:
+    if missing := [name for name in packages if not find_spec(name)]:
         advice = f"{_installer()} {shlex.join(map(_with_its_bound, missing))}"
-        raise InputError(f"{command} needs packages of the worker extra; run: {advice}")
+        raise error(f"{user} needs packages of the worker extra; run: {advice}")
 
 
 def _installer() -> str:
