@@ -27,7 +27,8 @@ from evictd_worker.tables.storage import (
 )
 
 # "blend" is sqrt(1 + lookups) / age. The cap lets a former favourite outlive a one-off only fourfold.
-# For the loss it is lookups / age, with a higher cap: a row that was trained more often is worth more when it is hit.
+# For the loss it is lookups^0.75 / age, with a higher cap: a row that was trained more often is worth more when it is
+# hit. With a power of 1, former favourites crowd out IDs that come in cycles.
 MOST_LOOKUPS, _MOST_LOOKUPS_FOR_LOSS = np.float32(32), np.float32(128)
 GRACE_STEPS = np.float32(8)
 
@@ -108,7 +109,8 @@ def is_blend(formula: Scalar) -> Scalar:
 def merit(formula: Scalar, lookups: Scalar) -> Scalar:
     """What a blend divides by a row's age."""
     if formula == BLEND_FOR_LOSS:
-        return max(np.float32(1), min(lookups, _MOST_LOOKUPS_FOR_LOSS))
+        counted = max(np.float32(1), min(lookups, _MOST_LOOKUPS_FOR_LOSS))
+        return np.sqrt(counted * np.sqrt(counted))
     return np.sqrt(np.float32(1) + min(lookups, MOST_LOOKUPS))
 
 
