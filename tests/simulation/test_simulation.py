@@ -47,6 +47,7 @@ def test_they_hold_under_a_tight_budget():
         pytest.param(8945, id="a stalled rank's old demand takes the room that another makes"),
         pytest.param(55, id="a curable shortage comes with an incurable one that has yet to last"),
         pytest.param(4787, id="fixed bytes take nearly all of a lowered target"),
+        pytest.param(1547, id="a rank that calls late has been taken for a neighbour"),
     ],
 )
 def test_seeds_with_rare_races(seed):

@@ -85,7 +85,7 @@ class Hosts:
         for host in self.all.values():
             self._set_total(host, host.total)
 
-    def join(self, worker: Worker, memory_limit_id: str) -> None:
+    def join(self, worker: Worker, memory_limit_id: str, table_bytes: int) -> None:
         key = ("limit", memory_limit_id) if memory_limit_id else worker.host_name
         if key not in self.all:
             name = worker.host_name
@@ -95,6 +95,8 @@ class Hosts:
             self.all[key] = Host(key, name)
         host = self.of[worker] = self.all[key]
         host.workers[worker.rank] = worker
+        # Earlier readings may have taken its tables for a neighbour, and they must not count twice.
+        host.others = deque((since, used - table_bytes) for since, used in host.others)
         host.footprint_bytes += worker.footprint.ddr.total
         self._set_total(host, host.total)
 

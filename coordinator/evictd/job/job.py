@@ -116,7 +116,7 @@ class Job:
             brings_tables = not self.shards.present[assignment.columns].all()
             self.shards.add_holder(hello.rank, assignment)
             worker = self.roster.add(hello, assignment)
-            self.hosts.join(worker, hello.memory_limit_id)
+            self.hosts.join(worker, hello.memory_limit_id, measure.bytes)
             was_ruled = hello.report.HasField("allowance_bytes") or hello.last_command_id > 0
             self.commands.note_arrival(worker, measure.ids, was_ruled=was_ruled)
         self._changed = True
