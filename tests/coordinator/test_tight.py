@@ -137,7 +137,7 @@ def test_tables_with_copies_are_not_steered_and_a_closed_agent_steers_none():
     job.fill(30, t=300)
     steered = job.tbe.score_quantiles()
     job.local.stores.set_gate(None)
-    assert job.tbe.score_quantiles()["t"][-1] < steered["t"][-1]
+    assert (steered["t"][-1], job.tbe.score_quantiles()["t"][-1]) == pytest.approx((1 / 8, 2**0.5 / 8))
 
 
 @pytest.mark.parametrize("update", ["backward", "step"])

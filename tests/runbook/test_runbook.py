@@ -77,7 +77,7 @@ def test_each_entry_is_a_description_and_then_cures_in_bold_or_links_to_other_en
     for alert, entry in ENTRIES.items():
         _description, advice = entry.strip().split("\n\n")
         assert cures_in(advice), alert
-        for line in advice.splitlines():
+        for line in advice.replace("\n  ", " ").splitlines():
             assert line.startswith("- "), line
             assert cures_in(line) or re.search(r"see .*\(#evictd\w+\)", line), line
     assert len(RUNBOOK.split()) <= 1500
