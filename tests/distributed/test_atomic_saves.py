@@ -222,9 +222,9 @@ def test_no_flipped_bit_loads_as_a_wrong_value_or_changes_the_model(tmp_path, sa
 @pytest.mark.parametrize("saver", [save_checkpoint, plain_dcp_save])
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_tables_of_many_chunks_come_back_whole(tmp_path, monkeypatch, saver):
-    monkeypatch.setattr(pieces, "_LEAST_CHUNK_BYTES", 300)
+    monkeypatch.setattr(pieces, "_LEAST_CHUNK_BYTES", 200)
     saver(version(NEW), tmp_path, {"version": NEW})
-    assert version(NEW).tbe._live_piece(0).label.chunks > 10
+    assert version(NEW).tbe._live_piece(0).label.chunks > 20
     assert loaded_version(tmp_path) == NEW
 
 

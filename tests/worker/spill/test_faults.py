@@ -21,6 +21,7 @@ from evictd_core.errors import InputError
 from evictd_core.spill import SpillStats
 from evictd_worker import DynamicTBE, ServingTBE, Spill, Table
 from evictd_worker.distributed import load_checkpoint, save_checkpoint
+from evictd_worker.tables.eviction import ghosts
 from evictd_worker.tables.spill.disk import files
 from tests.support.disks import (
     assert_same_rows,
@@ -77,7 +78,7 @@ def test_a_part_of_the_disk_stays_free(tmp_path, caplog):
     assert (stats_of(tbe), run_files(tmp_path)) == (SpillStats(dropped=100), [])
     assert "the disk is full" in tbe.disk_stats().trouble
     assert torch.equal(tbe({"t": ids(*IDS)})["t"], first_weights(*IDS))
-    assert tbe.stats()["t"].returns > 0  # an empty table remembers only a few
+    assert tbe.stats()["t"].returns == ghosts.WAYS  # an empty table has one bucket of ghosts
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
