@@ -180,6 +180,7 @@ def test_a_restarted_daemon_knows_that_ranks_it_cannot_reach_hold_allowances(tmp
 
         relay.resume()
         wait_until(replacement.allowance, "room, once every rank has called")
+        wait_until(large.connected, "the answer to its hello, before which it says no goodbye")
         for trainer in (large, replacement):
             trainer.close()
         wait_until(lambda: not list(tmp_path.glob("*.running")), "the mark to go with the job")

@@ -74,6 +74,9 @@ class Trainer:
     def allowance(self):
         return self._agent.allowance
 
+    def connected(self):
+        return self._agent.connected
+
     def close(self):
         self._agent.close()
 
